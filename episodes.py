@@ -1,0 +1,129 @@
+"""From class folders to few-shot episodes: listing, sampling, image loading and the five views.
+
+    classes = read_folders(root)                    # {"Forest": ["Forest/1.jpg", ...], ...}
+    episode = sample(classes, ways=5, shots=1, queries=15, seed=0, index=7)
+    image = load_image(root / episode.support[0], 224)
+    pixels = to_tensor(views(image, random.Random(episode.seed)), mean, std)
+
+Only paths are kept in memory. An image is read when an episode needs it.
+"""
+
+import os
+import random
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageEnhance, ImageOps
+from torch import Tensor
+
+# HEIC is listed although Pillow cannot read it, so that such a photo is reported and not passed over.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
+)
+VIEWS = 5
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """A folder's contents without what systems and editors leave there, in the same order everywhere."""
+    with os.scandir(folder) as found:
+        kept = [entry for entry in found if not entry.name.startswith((".", "__MACOSX", "@eaDir"))]
+    return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+
+
+def list_images(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The images at any depth, as paths relative to `folder`. Links are followed, but not round a loop."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from (f"{entry.name}/{path}" for path in list_images(Path(entry), (*above, real)))
+        elif entry.name.lower().endswith(SUFFIXES):
+            yield entry.name
+
+
+def read_folders(root: Path) -> dict[str, list[str]]:
+    """Each subfolder is a class. Its images' paths are relative to `root`."""
+    return {
+        entry.name: [f"{entry.name}/{path}" for path in list_images(Path(entry), (root.resolve(),))]
+        for entry in entries(root)
+        if entry.is_dir()
+    }
+
+
+@dataclass(frozen=True)
+class Episode:
+    classes: list[str]
+    support: list[str]
+    support_labels: list[int]  # indices into `classes`
+    query: list[str]
+    query_labels: list[int]
+    seed: int  # for all else that is random in this episode
+
+
+def sample(
+    classes: Mapping[str, Sequence[str]], ways: int, shots: int, queries: int, seed: int, index: int
+) -> Episode:
+    """Episode `index`. It depends on (seed, index) alone, so runs can be resumed and methods paired."""
+    rng = random.Random(f"{seed}/{index}")
+    chosen = rng.sample(list(classes), ways)
+    drawn = [rng.sample(classes[name], shots + queries) for name in chosen]  # one draw, so no overlap
+    return Episode(
+        classes=chosen,
+        support=[path for paths in drawn for path in paths[:shots]],
+        support_labels=[label for label in range(ways) for _ in range(shots)],
+        query=[path for paths in drawn for path in paths[shots:]],
+        query_labels=[label for label in range(ways) for _ in range(queries)],
+        seed=rng.getrandbits(62),
+    )
+
+
+def load_image(path: Path, size: int) -> Image.Image:
+    """The image as a viewer shows it, in RGB, squashed to size x size with no crop."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips at 255
+                values = np.asarray(image)
+                if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+                    raise ValueError("its values have no fixed range")
+                image = Image.fromarray((values / 257).round().astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read {path} ({error}): replace it with an RGB JPEG or PNG") from None
+
+
+def views(image: Image.Image, rng: random.Random) -> list[Image.Image]:
+    """A support image's five views, with the release's ranges."""
+
+    def rotate(x: Image.Image) -> Image.Image:
+        return x.rotate(rng.uniform(-45, 45))  # nearest neighbour, black corners
+
+    def jitter(x: Image.Image) -> Image.Image:
+        for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
+            x = enhancer(x).enhance(rng.uniform(0.6, 1.4))
+        return x
+
+    def flip(x: Image.Image) -> Image.Image:
+        return ImageOps.mirror(x) if rng.random() < 0.5 else x
+
+    return [image, flip(jitter(rotate(image))), rotate(image), jitter(image), flip(image)]
+
+
+def to_tensor(images: Sequence[Image.Image], mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images])) / 255  # (b, size, size, 3)
+    return ((pixels - torch.tensor(mean)) / torch.tensor(std)).permute(0, 3, 1, 2).contiguous()
+
+
+def batches(count: int, size: int, steps: int, rng: random.Random) -> Tensor:
+    """(steps, size) indices that walk reshuffled permutations of `count` views. `size` is at most that."""
+    size, order = min(size, count), list[int]()
+    while len(order) < steps * size:
+        order += rng.sample(range(count), count)
+    return torch.tensor(order[: steps * size]).view(steps, size)
