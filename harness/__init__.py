@@ -1,0 +1,1 @@
+"""What a run needs around the method: flags, downloads, data set layouts, result files, progress."""

@@ -1,0 +1,31 @@
+"""Files and folders that appear whole or not at all."""
+
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yield a path to make a file or folder at. It becomes `target` only if the block succeeds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", suffix=".part", dir=target.parent) as folder:
+        yield Path(folder, target.name)
+        Path(folder, target.name).replace(target)
+
+
+def unpack(archives: Sequence[Path], target: Path) -> None:
+    """Unpack zip files into the new folder `target`. zipfile makes no links, so only names can lead out."""
+    with atomic(target) as folder:
+        for archive in archives:
+            try:
+                with zipfile.ZipFile(archive) as contents:
+                    for name in contents.namelist():
+                        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                            raise ValueError(f"{archive} is refused: {name} would unpack outside its folder")
+                    contents.extractall(folder)
+            except (zipfile.BadZipFile, zlib.error) as error:
+                raise ValueError(f"{archive} is damaged ({error}): delete it and run again") from None
