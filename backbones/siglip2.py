@@ -1,0 +1,125 @@
+"""SigLIP 2 at fixed resolution, from transformers' key layout, on clip.py's blocks.
+
+It differs from CLIP at the ends of its towers: images are pooled by attention, and text is read
+both ways, always at full length, and pooled at the last position.
+"""
+
+import math
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import clip
+
+NAMES = [
+    *((ours, theirs) for ours, _, theirs in clip.NAMES),
+    ("text.projection", "text_model.head"),
+    ("vision.head", "vision_model.head"),
+    ("head.norm", "head.layernorm"),
+    *((f"attn.{x}", f"attention.{x}_proj") for x in ("q", "k", "v", "out")),
+]
+
+
+class AttentionPool(nn.Module):
+    def __init__(self, shape: clip.Shape) -> None:
+        super().__init__()
+        self.probe = nn.Parameter(torch.zeros(1, 1, shape.width))
+        self.attn = clip.Attention(shape)
+        self.norm, self.mlp = nn.LayerNorm(shape.width, shape.eps), clip.MLP(shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # With one query, k and v need not be computed for every token: fold k's matrix into the query
+        # (its bias cancels in the softmax), and apply v's after averaging. VtT pools at every layer.
+        attn = self.attn
+        q = attn.q(self.probe).view(attn.heads, -1)  # (heads, d)
+        k, v = (layer.weight.view(*q.shape, -1) for layer in (attn.k, attn.v))  # (heads, d, w)
+        scores = x @ torch.einsum("hd,hdw->wh", q, k) / math.sqrt(q.shape[1])  # (b, n, heads)
+        means = scores.softmax(1).transpose(1, 2) @ x  # (b, heads, w)
+        x = attn.out(torch.einsum("bhw,hdw->bhd", means, v).flatten(1) + attn.v.bias)  # (b, w)
+        return x + self.mlp(self.norm(x))
+
+
+class VisionTower(clip.Tower):
+    def __init__(self, shape: clip.Shape, length: int, patch: int) -> None:
+        super().__init__(shape, length)
+        self.image_size = patch * math.isqrt(length)
+        self.patches = nn.Conv2d(3, shape.width, patch, patch)
+        self.head = AttentionPool(shape)
+
+    def embed(self, images: Tensor) -> Tensor:
+        return self.patches(images).flatten(2).transpose(1, 2).contiguous() + self.positions
+
+    def pool(self, x: Tensor) -> Tensor:
+        return self.head(self.norm(x))
+
+
+class TextTower(clip.TextTower):
+    def __init__(self, shape: clip.Shape, length: int, vocabulary: int, embed_dim: int) -> None:
+        super().__init__(shape, length, vocabulary, embed_dim, causal=False)
+        self.projection = nn.Linear(shape.width, embed_dim)
+
+    def pad(self, rows: list[list[int]]) -> list[list[int]]:
+        """The model was trained to attend to its padding, so none of it can be cut or masked."""
+        return [row + [0] * (len(self.positions) - len(row)) for row in rows]
+
+    def pool(self, x: Tensor, ids: Tensor) -> Tensor:
+        return self.projection(self.norm(x[:, -1]))
+
+
+class SigLIP2(clip.CLIP):
+    mean = std = (0.5, 0.5, 0.5)
+
+
+class Tokenizer:
+    """Gemma's BPE from tokenizer.json: no start token, and UTF-8 bytes for unknown characters."""
+
+    def __init__(self, file: Path) -> None:
+        config = clip.read_json(file)
+        if config.get("model", {}).get("type") != "BPE":
+            raise ValueError(f"{file} is not SigLIP 2's tokenizer; the first SigLIP is not supported")
+        self.ids: dict[str, int] = config["model"]["vocab"]
+        self.ranks = {tuple(pair): rank for rank, pair in enumerate(config["model"]["merges"])}
+        self.added = {token["content"]: token["id"] for token in config["added_tokens"]}
+        self.splitter = re.compile("(" + "|".join(map(re.escape, sorted(self.added, key=len)[::-1])) + ")")
+
+    def __call__(self, text: str) -> list[int]:
+        ids = []
+        for piece in self.splitter.split(text.lower()):  # trained on lower case; the file does not say so
+            if piece in self.added:
+                ids.append(self.added[piece])
+                continue
+            symbols: list[str] = []
+            for c in piece.replace(" ", "▁"):
+                symbols += [c] if c in self.ids else [f"<0x{byte:02X}>" for byte in c.encode()]
+            ids += [self.ids[word] for word in clip.merge_pairs(symbols, self.ranks)]
+        return [*ids, self.ids["<eos>"]]
+
+
+def load(path: str | Path, activation: str | None = None, tokenizer: Path | None = None) -> clip.CLIP:
+    """A frozen SigLIP 2 from a file or folder. `tokenizer` defaults to the one beside the weights."""
+    file = clip.find_weights(path)
+    tokenizer = tokenizer or file.parent / "tokenizer.json"
+    if not tokenizer.is_file():
+        raise FileNotFoundError(f"SigLIP 2 needs its tokenizer.json beside the weights, in {file.parent}")
+    state = clip.rename(clip.read_weights(file), NAMES)
+    config = clip.read_json(file.parent / "config.json") if (file.parent / "config.json").is_file() else {}
+
+    def shape(tower: str) -> clip.Shape:
+        options = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+        if config:
+            options |= {"num_attention_heads": 12} | config.get(f"{tower}_config", {})
+        return clip.read_shape(state, tower, options | ({"hidden_act": activation} if activation else {}))
+
+    def build() -> clip.CLIP:
+        patch, embed_dim = state["vision.patches.weight"].shape[-1], len(state["text.projection.weight"])
+        return SigLIP2(
+            VisionTower(shape("vision"), len(state["vision.positions"]), patch),
+            TextTower(
+                shape("text"), len(state["text.positions"]), len(state["text.words.weight"]), embed_dim
+            ),
+            Tokenizer(tokenizer),
+        )
+
+    return clip.assemble(build, state, file)

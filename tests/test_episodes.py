@@ -1,0 +1,121 @@
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+import episodes
+from conftest import make_images
+
+CLASSES = {name: [f"{name}/{i}" for i in range(12)] for name in "abcdefg"}
+PIXELS = np.random.default_rng(0).integers(0, 256, (16, 16, 3), dtype=np.uint8)
+
+
+@settings(max_examples=100, derandomize=True)
+@given(st.integers(2, 7), st.integers(1, 5), st.integers(1, 7), st.integers(), st.integers(0, 10**6))
+def test_support_and_query_are_distinct_and_rightly_labelled(ways, shots, queries, seed, index):
+    e = episodes.sample(CLASSES, ways, shots, queries, seed, index)
+    assert len(set(e.support + e.query)) == ways * (shots + queries)
+    assert Counter(path[0] for path in e.support) == dict.fromkeys(e.classes, shots)
+    assert [path[0] for path in e.support + e.query] == [
+        e.classes[i] for i in e.support_labels + e.query_labels
+    ]
+    assert e == episodes.sample(CLASSES, ways, shots, queries, seed, index)
+
+
+def test_episodes_differ_and_draw_evenly():
+    drawn = [episodes.sample(CLASSES, 3, 2, 2, seed, index) for seed in range(40) for index in range(70)]
+    assert len({(*e.support, *e.query) for e in drawn}) == len({e.seed for e in drawn}) == 2800
+    counts = Counter(path for e in drawn for path in e.support)  # 200 expected each, give or take 14
+    assert len(counts) == 84 and min(counts.values()) > 140 and max(counts.values()) < 260
+
+
+def test_batches_walk_permutations():
+    order = episodes.batches(10, 4, 5, random.Random(0))
+    first, second = order.view(2, 10).tolist()
+    assert order.shape == (5, 4) and sorted(first) == sorted(second) == list(range(10)) and first != second
+    assert episodes.batches(3, 25, 2, random.Random(0)).sort().values.tolist() == [[0, 1, 2]] * 2
+
+
+class Extreme(random.Random):
+    def random(self):
+        return 0.0  # so -45 degrees, factors of 0.6, and a flip
+
+
+def test_the_five_views_match_torchvision():
+    from torchvision.transforms import functional as tv
+
+    def jitter(x):
+        return tv.adjust_saturation(tv.adjust_contrast(tv.adjust_brightness(x, 0.6), 0.6), 0.6)
+
+    image = Image.fromarray(PIXELS)
+    turned = tv.rotate(image, -45)
+    assert episodes.views(image, Extreme()) == [
+        image,
+        tv.hflip(jitter(turned)),
+        turned,
+        jitter(image),
+        tv.hflip(image),
+    ]
+
+
+def test_preprocessing_matches_torchvision(tmp_path):
+    from torchvision import transforms as tv
+
+    image, mean, std = Image.fromarray(PIXELS[:9]), (0.1, 0.2, 0.3), (0.4, 0.5, 0.6)
+    image.save(tmp_path / "x.png")
+    theirs = tv.Compose([tv.Resize((12, 12)), tv.ToTensor(), tv.Normalize(mean, std)])(image)
+    torch.testing.assert_close(
+        episodes.to_tensor([episodes.load_image(tmp_path / "x.png", 12)], mean, std)[0], theirs
+    )
+
+
+@pytest.mark.parametrize("mode, suffix", [("RGBA", "png"), ("CMYK", "tif"), ("RGB", "bmp"), ("RGB", "ppm")])
+def test_other_modes_and_formats_give_the_same_pixels(tmp_path, mode, suffix):
+    Image.fromarray(PIXELS).convert(mode).save(tmp_path / f"x.{suffix}")
+    assert np.array_equal(episodes.load_image(tmp_path / f"x.{suffix}", 16), PIXELS)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
+def test_16_bit_grey_is_scaled_not_clipped(tmp_path, suffix):
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save(tmp_path / f"x.{suffix}")
+    assert np.array_equal(episodes.load_image(tmp_path / f"x.{suffix}", 16), PIXELS[..., [0, 0, 0]])
+
+
+def test_a_phone_photo_is_turned_upright_and_transparency_is_white(tmp_path):
+    exif = Image.Exif()
+    exif[ImageOps.ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(PIXELS)).save(tmp_path / "x.png", exif=exif)
+    assert np.array_equal(episodes.load_image(tmp_path / "x.png", 16), PIXELS)
+    Image.new("RGBA", (2, 2)).save(tmp_path / "clear.png")
+    assert np.all(np.asarray(episodes.load_image(tmp_path / "clear.png", 2)) == 255)
+
+
+def test_an_unreadable_image_is_named(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "cut.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:300])
+    (tmp_path / "empty.jpg").touch()
+    (tmp_path / "huge.ppm").write_bytes(b"P6 20000 20000 255 ")
+    Image.new("F", (2, 2), 0.5).save(tmp_path / "float.tif")
+    for name in ("cut.png", "empty.jpg", "huge.ppm", "float.tif", "gone.jpg"):
+        with pytest.raises(ValueError, match=f"cannot read .*{name}"):
+            episodes.load_image(tmp_path / name, 8)
+
+
+def test_listing_passes_over_clutter_and_follows_links(tmp_path):
+    root = make_images(
+        tmp_path / "set", {"b, é": 1, "a": 1, "a/deep": 1, "__MACOSX/a": 1, "a/.ipynb_checkpoints": 1}
+    )
+    for name in ("a/._0.png", "a/.DS_Store", "a/Thumbs.db", "a/notes.txt", "labels.csv", "a/X.JPG"):
+        (root / name).touch()
+    (root / "c").symlink_to(make_images(tmp_path, {"elsewhere": 1}) / "elsewhere")
+    (root / "a" / "loop").symlink_to(root)
+    assert list(episodes.read_folders(root).items()) == [
+        ("a", ["a/0.png", "a/X.JPG", "a/deep/0.png"]),
+        ("b, é", ["b, é/0.png"]),
+        ("c", ["c/0.png"]),
+    ]
