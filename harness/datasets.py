@@ -1,0 +1,209 @@
+"""From `--data` to classes, their images and the words for them."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from episodes import read_folders
+from harness import layouts
+from harness.download import DownloadError, HubFile, download
+from harness.files import unpack
+from harness.progress import say
+from harness.tables import read_rows
+
+DEMO = Path(__file__).with_name("demo")
+# fmt: off
+EUROSAT_ZIP = HubFile("torchgeo/eurosat", "c877bcd43f099cd0196738f714544e355477f3fd", "EuroSAT.zip",
+                      94_280_567, "8ebea626349354c5328b142b96d0430e647051f26efc2dc974c843f25ecf70bd",
+                      "dataset")
+# fmt: on
+ISIC_URL = "https://isic-challenge-data.s3.amazonaws.com/2018"
+ISIC_ZIPS = {
+    "ISIC2018_Task3_Training_GroundTruth.zip": None,
+    "ISIC2018_Task3_Training_Input.zip": "md5:0c281f121070a8d63457caffcdec439a",
+}
+
+
+def fetch_eurosat(folder: Path) -> None:
+    unpack([EUROSAT_ZIP.fetch()], folder)
+
+
+def fetch_isic(folder: Path) -> None:
+    say("ISIC 2018 is licensed CC BY-NC 4.0: for non-commercial use, with credit")
+    archives = [folder.parent / name for name in ISIC_ZIPS]
+    fetched = [
+        download(f"{ISIC_URL}/{archive.name}", archive, checksum=ISIC_ZIPS[archive.name])
+        for archive in archives
+        if not archive.is_file()
+    ]
+    unpack(archives, folder)
+    for archive in fetched:
+        archive.unlink()
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    read: Callable[[Path], layouts.Classes]
+    looks_for: str
+    source: str
+    fetch: Callable[[Path], None] | None = None
+    names: dict[str, str] = field(default_factory=dict)
+
+
+BENCHMARKS = {
+    "eurosat": Benchmark(
+        layouts.eurosat,
+        "class folders such as AnnualCrop",
+        "EuroSAT_RGB.zip from https://zenodo.org/records/7711810",
+        fetch_eurosat,
+        layouts.EUROSAT,
+    ),
+    "cropdisease": Benchmark(
+        layouts.cropdisease,
+        "class folders such as Apple___healthy",
+        "https://www.kaggle.com/datasets/saroz014/plant-disease (it needs a login)",
+    ),
+    "isic": Benchmark(
+        layouts.isic,
+        " or ".join(layouts.ISIC_LABELS[:2]),
+        "the 2018 task 3 training images and ground truth from https://challenge.isic-archive.com/data",
+        fetch_isic,
+        layouts.ISIC,
+    ),
+    "chestx": Benchmark(
+        layouts.chestx,
+        " or ".join(layouts.CHESTX_LABELS[:2]),
+        "the images and the CSV from https://nihcc.app.box.com/v/ChestXray-NIHCC",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: Path
+    classes: dict[str, list[str]]  # class: its images, relative to root
+    names: dict[str, str]  # class: the words for it in a prompt
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.classes.values()))
+
+    def prompt(self, name: str, template: str) -> str:
+        return template.replace("{}", self.names[name])
+
+    def check_prompts(self, template: str, tokenize: Callable[[list[str]], Tensor]) -> None:
+        """Before any training: every prompt fits the model, and no two classes read the same to it."""
+        seen: dict[tuple[int, ...], str] = {}
+        rows = tokenize([self.prompt(name, template) for name in self.classes]).tolist()
+        for name, ids in zip(self.classes, rows, strict=True):
+            if (twin := seen.setdefault(tuple(ids), name)) != name:
+                raise ValueError(
+                    f"the classes {twin} and {name} have the same prompt, {self.prompt(name, template)!r}: "
+                    "give them different words with --names"
+                )
+
+    def for_episodes(self, ways: int, images: int) -> "Dataset":
+        """Without the classes that have fewer than `images` images."""
+        kept = {name: paths for name, paths in self.classes.items() if len(paths) >= images}
+        if small := [f"{name} ({len(paths)})" for name, paths in self.classes.items() if name not in kept]:
+            say(f"left out, with fewer than the {images} images that an episode takes: {', '.join(small)}")
+        if len(kept) < ways:
+            raise ValueError(
+                f"an episode needs {ways} classes of {images} images, but {self.root} has {len(kept)}"
+                f"{': ' if kept else ''}{', '.join(kept)}. Lower --ways, --shots or --queries, "
+                "or point --data at the folder that holds one subfolder a class"
+            )
+        usable = Dataset(self.root, kept, {name: self.names[name] for name in kept})
+        say(f"data: {usable.size:,} images of {len(kept)} classes in {self.root}")
+        return usable
+
+    def fingerprint(self) -> str:
+        """A hash of the listing and each class's first image, the same wherever the set is kept."""
+        digest = hashlib.sha256(json.dumps(self.classes).encode())
+        for paths in self.classes.values():
+            digest.update((self.root / paths[0]).read_bytes())
+        return digest.hexdigest()
+
+
+def readable(folder: str) -> str:
+    """Tomato___Late_blight reads "Tomato Late blight", and AnnualCrop "Annual Crop"."""
+    text = unicodedata.normalize("NFC", folder).replace("_", " ")
+    return " ".join(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", text).split()) or folder
+
+
+def read_names(file: Path, classes: list[str]) -> dict[str, str]:
+    """Lines of `folder,name`, under an optional header."""
+
+    def key(text: str) -> str:
+        return unicodedata.normalize("NFC", text).strip()
+
+    folders, names = {key(name): name for name in classes}, dict[str, str]()
+    for line, (folder, *rest) in read_rows(file, {name.lower() for name in folders}):
+        words, known = [cell for cell in rest if cell], folders.get(key(folder))
+        if (
+            known is None
+            and not names
+            and re.fullmatch(r"(folder|class|label|dir(ectory)?)s?([ _]?name)?", folder.lower())
+        ):
+            continue
+        if known is None:
+            raise ValueError(
+                f"{file}, line {line}: there is no class {folder!r}. "
+                f"Each line reads folder,name, with a folder out of: {', '.join(classes)}"
+            )
+        if len(words) != 1:
+            raise ValueError(f"{file}, line {line}: expected folder,name; put a name with a comma in quotes")
+        if names.setdefault(known, name := " ".join(words[0].split())) != name:
+            raise ValueError(f"{file}, line {line}: {folder} already has the name {names[known]!r}")
+    if not names:
+        raise ValueError(f"{file} names no class: each line reads folder,name")
+    return names
+
+
+def identify(data: str) -> str | None:
+    """Which benchmark set `data` names or is the folder of, if any."""
+    if data in BENCHMARKS or data == "demo":
+        return data if data in BENCHMARKS else None
+    if not (folder := Path(data).expanduser()).is_dir():
+        raise FileNotFoundError(f"--data {data} is no folder, nor one of {', '.join(BENCHMARKS)}, demo")
+    return layouts.recognise(folder)
+
+
+def read_benchmark(name: str, folder: Path) -> layouts.Classes:
+    benchmark = BENCHMARKS[name]
+    advice = f"Get {benchmark.source} and unpack it into {folder.absolute()}, or pass --data FOLDER."
+    if benchmark.fetch and not (folder.is_dir() and any(folder.iterdir())):
+        try:
+            benchmark.fetch(folder.resolve())
+        except DownloadError as error:
+            raise DownloadError(f"{error}\n{advice}") from None
+    if not (classes := folder.is_dir() and benchmark.read(folder)):
+        raise FileNotFoundError(
+            f"no {name} here: looked for {benchmark.looks_for} in {folder} and below.\n{advice}"
+        )
+    return classes
+
+
+def load(data: str, data_root: str = "data", names: str | None = None) -> Dataset:
+    benchmark = identify(data)
+    root = (
+        DEMO if data == "demo" else Path(data_root, data) if data in BENCHMARKS else Path(data)
+    ).expanduser()
+    classes = read_benchmark(benchmark, root) if benchmark else read_folders(root)
+    if not classes:
+        raise ValueError(
+            f"{root} has no class folders: put each class's images in a subfolder named after it"
+        )
+    for paths in classes.values():
+        if heic := [path for path in paths if path.lower().endswith((".heic", ".heif"))]:
+            raise ValueError(f"{root / heic[0]} is a HEIC file, which cannot be read: convert these to JPEG")
+    given = (BENCHMARKS[benchmark].names if benchmark else {}) | (
+        read_names(Path(names).expanduser(), list(classes)) if names else {}
+    )
+    return Dataset(root, classes, {name: given.get(name) or readable(name) for name in classes})
