@@ -1,0 +1,79 @@
+"""A dataclass as a command line: its fields are the flags, checked the same way from Python."""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import field, fields
+from operator import ge, gt, lt
+from typing import Any, TypeVar, get_args
+
+import torch
+
+T = TypeVar("T")
+
+
+def flag(default: T, help: str, **rules: Any) -> T:
+    """A field with its help. `rules`: `choices`, and the bounds `least`, `above` and `below`."""
+    return field(default=default, metadata={"help": help, **rules})
+
+
+def check(config: Any) -> None:
+    for item in fields(config):
+        value, rules, name = getattr(config, item.name), item.metadata, item.name.replace("_", "-")
+        if value is None:
+            continue
+        if "choices" in rules and value not in rules["choices"]:
+            raise ValueError(f"--{name} must be one of {', '.join(rules['choices'])}, not {value}")
+        if value == "" or (isinstance(value, float) and not math.isfinite(value)):
+            raise ValueError(f"--{name} cannot be {value!r}")
+        for rule, words, holds in (("least", "at least", ge), ("above", "above", gt), ("below", "below", lt)):
+            if rule in rules and not holds(value, rules[rule]):
+                raise ValueError(f"--{name} must be {words} {rules[rule]}, not {value}")
+
+
+def parse(
+    config: type, presets: Sequence[str], description: str, argv: Sequence[str] | None
+) -> dict[str, Any]:
+    """Only the flags that were given, so that they can override a preset."""
+    parser = argparse.ArgumentParser(
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,  # a new flag would break an abbreviation
+    )
+    parser.add_argument("--preset", choices=presets, help=f"other flags override it (default: {presets[0]})")
+    for item in fields(config):
+        name, choices = "--" + item.name.replace("_", "-"), item.metadata.get("choices")
+        text = item.metadata["help"] + ("" if item.default is None else f" (default: {item.default})")
+        if item.type is bool:
+            parser.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            parser.add_argument(
+                name, type=(get_args(item.type) or [item.type])[0], choices=choices, help=text
+            )
+    return vars(parser.parse_args(argv))
+
+
+def find_device(name: str) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # each is how some torch build says no
+        raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]:.200}") from None
+    return device
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """What a user can put right ends the program with a message, not a traceback."""
+    try:
+        yield
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")
+    except torch.OutOfMemoryError:
+        sys.exit("error: the device ran out of memory; lower --batch-size")
+    except KeyboardInterrupt:
+        print("interrupted; the same command resumes the run", file=sys.stderr)
+        sys.exit(130)

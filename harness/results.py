@@ -1,0 +1,132 @@
+"""A run's folder: settings.json, a line an episode in episodes*.jsonl, and summary.json."""
+
+import hashlib
+import json
+import math
+import os
+import platform
+import re
+import statistics
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.files import atomic
+
+FORMAT = 1  # of the folder as a whole
+NOT_SETTINGS = ("episodes", "data_root", "out", "device", "scan")  # free to change on resuming
+Record = dict[str, Any]
+
+
+def default_folder(config: dict[str, Any], settings: dict[str, Any]) -> Path:
+    """Named for reading, plus a hash of all the settings so that no two runs meet."""
+    data, model = (Path(config[key]).absolute().name[:40] for key in ("data", "model"))
+    name = f"{data}-{model}-{config['method']}-{config['ways']}way-{config['shots']}shot"
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    return Path("runs", re.sub(r"[^\w.-]+", "_", f"{name}-{digest[:8]}"))
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    with atomic(file) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def read_records(folder: Path) -> dict[int, Record]:
+    """The finished episodes, by index. A line counts once its line break is written."""
+    records = {}
+    for file in sorted(folder.glob("episodes*.jsonl")):
+        for number, line in enumerate(file.read_bytes().split(b"\n")[:-1], 1):
+            try:
+                if line.strip():
+                    record = json.loads(line)
+                    records[int(record["episode"])] = record | {"accuracy": float(record["accuracy"])}
+            except (ValueError, KeyError, TypeError):
+                raise ValueError(f"{file}, line {number}, is damaged: delete that line to redo it") from None
+    return records
+
+
+def check_settings(folder: Path, settings: dict[str, Any]) -> None:
+    try:
+        stored = json.loads((folder / "settings.json").read_bytes())
+        version, theirs = int(stored["format"]), dict(stored["settings"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise ValueError(
+            f"{folder} holds episodes but no readable settings.json: choose another --out"
+        ) from None
+    if version > FORMAT:
+        raise ValueError(f"{folder} is in format {version}, and this version reads up to {FORMAT}: upgrade")
+    differences = [
+        f"{key} differs"  # hashes and lists are no help to read
+        if key in ("data", "names", "model")
+        else f"{key} is {theirs.get(key)!r} there and {settings.get(key)!r} here"
+        for key in settings | theirs
+        if theirs.get(key) != settings.get(key)
+    ]
+    if differences:
+        raise ValueError(
+            f"{folder} holds a run with other settings: {'; '.join(differences)}. Choose another --out"
+        )
+
+
+def interval(values: list[float]) -> float | None:
+    """Half the width of the mean's 95% interval: 1.96 standard errors. One value has none."""
+    return 1.96 * statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("torch", "triton", "numpy", "pillow", "safetensors"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def headline(summary: dict[str, Any]) -> str:
+    if summary["ci95"] is None:
+        return "accuracy {accuracy:.2f}% (1 episode, so no interval)".format(**summary)
+    return "accuracy {accuracy:.2f} +- {ci95:.2f}% (95% interval, {episodes} episodes)".format(**summary)
+
+
+class Results:
+    """The run that `config` asks for, new or resumed. `identity` replaces its paths by what they lead to."""
+
+    def __init__(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
+        settings = {key: value for key, value in config.items() if key not in NOT_SETTINGS} | identity
+        folder = Path(config["out"]).expanduser() if config["out"] else default_folder(config, settings)
+        self.config, self.episodes = config, config["episodes"]
+        self.folder, self.file, self.ran = folder, folder / "episodes.jsonl", False
+        self.records = read_records(folder)
+        if self.records:
+            check_settings(folder, settings)
+        else:  # nothing to mix with, so a run that failed at once can be retried with other settings
+            write_json(folder / "settings.json", {"format": FORMAT, "settings": settings})
+        if self.file.exists():  # cut off a line torn by a kill
+            os.truncate(self.file, self.file.read_bytes().rfind(b"\n") + 1)
+
+    def pending(self) -> list[int]:
+        return [index for index in range(self.episodes) if index not in self.records]
+
+    def accuracies(self) -> list[float]:
+        return [record["accuracy"] for index, record in sorted(self.records.items()) if index < self.episodes]
+
+    def append(self, record: Record) -> None:
+        with self.file.open("ab") as file:
+            file.write(json.dumps(record).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self.records[record["episode"]], self.ran = record, True
+
+    def summarise(self, device: torch.device, scan_backend: str) -> dict[str, Any]:
+        values, file = self.accuracies(), self.folder / "summary.json"
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+        machine = {"versions": versions(), "device": name, "scan_backend": scan_backend}
+        if not self.ran:  # looking at a finished run elsewhere does not change where it ran
+            with suppress(OSError, ValueError, KeyError):
+                machine = {key: json.loads(file.read_bytes())[key] for key in machine}
+        figures = {"accuracy": statistics.fmean(values), "ci95": interval(values), "episodes": len(values)}
+        summary = {"format": FORMAT, **figures, "config": self.config, **machine}
+        write_json(file, summary)
+        return summary

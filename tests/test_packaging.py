@@ -1,0 +1,64 @@
+"""Copied files and the installed command."""
+
+import gzip
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import backbones
+from conftest import ROOT, argv
+
+USES = {
+    "clip": """
+model = clip.load("model")
+assert model.tokenize(["a photo of a cat."]).tolist() == [[49406, 320, 1125, 539, 320, 2368, 269, 49407]]
+assert model.encode_image(torch.zeros(1, 3, 32, 32)).layers.shape == (1, 4, 24)""",
+    "lora": """
+model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+lora.inject(model, ["0"], rank=4)
+assert [p.shape for p in lora.parameters(model)] == [(4, 3), (2, 4)]""",
+    "dgso": """
+assert dgso.project([torch.tensor([2.0, 0])], [torch.tensor([-3.0, 4])])[0][0].tolist() == [0, 4]""",
+    "ssm_scan": """
+x = torch.ones(1, 2, 1)
+assert ssm_scan.selective_scan(x, x, torch.zeros(1, 1), x, x, torch.ones(1)).flatten().tolist() == [2, 3]""",
+    "episodes": """
+root = pathlib.Path(sys.argv[1])
+episode = episodes.sample(episodes.read_folders(root), 2, 1, 1, seed=0, index=0)
+assert episodes.load_image(root / episode.query[0], 8).size == (8, 8)""",
+}
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("leaf", USES)
+def test_a_leaf_works_alone_and_without_triton(tmp_path, tiny_clip, colours, leaf):
+    shutil.copy(ROOT / f"{leaf}.py", tmp_path)
+    shutil.copytree(tiny_clip, tmp_path / "model")
+    (tmp_path / "model/merges.txt").write_bytes(gzip.decompress(backbones.MERGES.read_bytes()))
+    script = f"import pathlib, sys; sys.modules['triton'] = None\nimport torch, {leaf}\n{USES[leaf]}"
+    run(sys.executable, "-E", "-c", script, colours, cwd=tmp_path)
+
+
+def test_the_wheel_runs_the_demo_beside_another_clip(tmp_path, flags):
+    junk = shutil.ignore_patterns(".*", "build", "data", "runs", "*.egg-info")
+    source, site = shutil.copytree(ROOT, tmp_path / "source", ignore=junk), tmp_path / "site"
+    pip = (sys.executable, "-m", "pip")
+    run(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", tmp_path, source)
+    wheel = next(tmp_path.glob("*.whl"))
+    with zipfile.ZipFile(wheel) as contents:
+        assert {name.split("/")[0].split("-")[0] for name in contents.namelist()} == {"vtt_fewshot"}
+    run(*pip, "install", "--no-deps", "--no-index", "--target", site, wheel)
+    (site / "clip").mkdir()
+    (site / "clip/__init__.py").write_text("OTHER = True")
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert run(site / "bin/vtt-train", *argv(flags | {"data": "demo"}), **options).startswith("accuracy ")
+    assert run(sys.executable, "-c", "import clip; print(clip.OTHER)", **options) == "True\n"

@@ -1,0 +1,210 @@
+"""The step and the episode."""
+
+import copy
+import random
+from dataclasses import asdict
+from statistics import fmean
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import backbones
+import clip
+import lora
+import train
+from harness import datasets
+from test_ssm_scan import DEVICE, needs_triton
+
+
+def setup(flags, **changes):
+    config = train.configure(**flags | changes)
+    method = train.METHODS[config.method]
+    learner = method.learner(backbones.load(config.model).to(config.device), config)
+    return method, learner, datasets.load(config.data)
+
+
+def tuned(flags, index=0, **changes):
+    """One episode's record, its tuned tensors and its steps."""
+    method, learner, dataset = setup(flags, **changes)
+    steps = []
+    record = train.run_episode(method, learner, dataset, index, steps.append)
+    return record | {"seconds": 0}, [p.detach() for p in learner.parameters()], steps
+
+
+def test_the_defaults_are_the_recipe():
+    recipe = {
+        **{"model": "clip", "method": "vtt", "ways": 5, "queries": 15, "episodes": 800, "steps": 250},
+        **{"batch_size": 25, "rank": 16, "alpha": 8, "dropout": 0.25, "lora_blocks": None, "lr": 2e-4},
+        **{"fusion_lr": 5e-4, "weight_decay": 0.01, "template": "a photo of a {}.", "beta": 7, "window": 30},
+        **{"fusion": True, "dgso": True, "stop": True},
+    }
+    quick = {"lora_blocks": 3, "steps": 30, "batch_size": 5, "lr": 5e-4, "fusion_lr": 5e-4, "episodes": 2}
+    for data in ("eurosat", "cropdisease", "isic", "chestx"):
+        rates = {"lr": 4e-4, "fusion_lr": 1e-3} if data in ("isic", "chestx") else {}
+        assert asdict(train.configure(data=data)).items() >= (recipe | rates).items()
+        assert asdict(train.configure("quick", data=data)).items() >= (recipe | quick).items()
+    assert train.configure("quick", data="isic", lr=2e-4, steps=250).lr == 2e-4
+
+
+def test_lora_has_884736_values_on_vit_b16():
+    with torch.device("meta"):
+        vision = clip.VisionTower(clip.Shape(768, 12, 12, 3072, "gelu"), 197, 16, 512)
+        text = clip.TextTower(clip.Shape(512, 12, 8, 2048, "gelu"), 77, 49408, 512)
+    learner = train.LoRALearner(clip.CLIP(vision, text, list), train.Config())
+    assert sum(p.numel() for p in learner.parameters()) == 884_736
+    assert {adapter.scale for adapter in lora.adapters(learner.model).values()} == {2}
+
+
+@pytest.mark.parametrize("dgso", [True, False])
+def test_fit_equals_the_papers_equations_written_out(flags, dgso):
+    """In float64 below the losses, since Adam turns the rounding of a tiny gradient into a whole step."""
+    _, learner, _ = setup(flags, dropout=0.0, dgso=dgso, stop=False, steps=6, batch_size=4, fusion_lr=3e-3)
+    model = learner.model.double()
+    torch.manual_seed(0)
+    learner.reset(["a cat", "a dog"])
+    module, images, labels = (
+        train.vtt_loss(model, learner.config).double(),
+        torch.randn(4, 3, 32, 32).double(),
+        torch.tensor([0, 1, 1, 0]),
+    )
+    plain, plain_module = copy.deepcopy(model), copy.deepcopy(module)
+    train.fit(learner, module, train.Support(model.prefix(images), labels), random.Random(0))
+
+    theta, phi = lora.parameters(plain), list(plain_module.parameters())
+    optimizer = torch.optim.AdamW([{"params": theta}, {"params": phi, "lr": 3e-3}], 1e-2, weight_decay=0.01)
+    schedule, projected = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 48, eta_min=1e-6), 0
+    for _ in range(6):
+        f, t = plain.encode_image(images), plain.encode_text(plain.tokenize(["a cat", "a dog"]))
+        ce = F.cross_entropy(100 * F.cosine_similarity(f.final[:, None], t.final[None], dim=2), labels)
+        g_ce = torch.autograd.grad(ce, theta, retain_graph=True)
+        g_comb = torch.autograd.grad(ce + 7 * plain_module(f.layers, t.layers[labels]), theta + phi)
+        for p, g in zip(theta + phi, g_comb, strict=True):
+            p.grad = g
+        for p, g in zip(theta, g_ce, strict=True):
+            if dgso and g.norm() > 0 and (C := (g * p.grad).sum() / g.norm() / p.grad.norm()) < 0:
+                p.grad, projected = p.grad - p.grad.norm() / g.norm() * C * g, projected + 1
+        optimizer.step()
+        schedule.step()
+    assert bool(projected) == dgso
+    assert_close([*learner.parameters(), *module.parameters()], theta + phi, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["vtt", "lora"])
+def test_every_lora_tensor_moves_and_no_base_tensor(flags, tiny_model, method):
+    method, learner, dataset = setup(flags, model=tiny_model, method=method, weight_decay=0.0)
+    before, reset = {}, learner.reset
+    learner.reset = lambda prompts: (reset(prompts), before.update(copy.deepcopy(learner.model.state_dict())))
+    train.run_episode(method, learner, dataset, 0)
+    moved = {name for name, p in learner.model.named_parameters() if not torch.equal(p, before[name])}
+    depth = len(learner.model.vision.blocks)
+    assert moved == {f"vision.blocks.{i}.attn.{x}.{m}" for i in range(depth) for x in "qkv" for m in "AB"}
+    assert {name for name, p in learner.model.named_parameters() if p.requires_grad} == moved
+
+
+def test_no_episode_inherits_from_the_last(flags):
+    method, learner, dataset = setup(flags)
+    records = [train.run_episode(method, learner, dataset, index) for index in range(3)]
+    record, tensors, _ = tuned(flags, 2)
+    assert record == records[2] | {"seconds": 0}
+    assert all(map(torch.equal, tensors, learner.parameters()))
+
+
+def test_every_method_sees_the_same_images(flags):
+    records = [tuned(flags, 1, method=method)[0] for method in train.METHODS]
+    assert len({(*r["classes"], *r["support"], *r["query"]) for r in records}) == 1
+
+
+def test_vtt_differs_from_lora_by_its_loss_alone(flags):
+    baseline = tuned(flags, method="lora")[1]
+    assert all(map(torch.equal, tuned(flags, beta=0.0)[1], baseline))
+    variants = [baseline, *(tuned(flags, steps=4, **c)[1] for c in ({}, {"fusion": False}))]
+    assert len({float(tensors[-1].sum()) for tensors in variants}) == 3
+
+
+def test_caching_frozen_blocks_changes_nothing(flags, tiny_model):
+    _, expected, _ = tuned(flags, model=tiny_model, lora_blocks=2)
+    method, learner, dataset = setup(flags, model=tiny_model, lora_blocks=2)
+    assert learner.frozen_blocks == len(learner.model.vision.blocks) - 2
+    learner.frozen_blocks = 0
+    train.run_episode(method, learner, dataset, 0)
+    assert_close(learner.parameters(), expected, atol=1e-3, rtol=0)
+
+
+class Contrary(torch.nn.Module):
+    """A loss that undoes L_ce from its third call on."""
+
+    calls = 0
+
+    def forward(self, image_layers, text_layers):
+        self.calls += 1
+        labels = (text_layers[:, None, -1] == self.classes).all(2).int().argmax(1)
+        return -F.cross_entropy(train.logits(image_layers[:, -1], self.classes), labels) * (self.calls > 2)
+
+
+@pytest.mark.parametrize(
+    "changes, stop_step", [({}, 4), ({"window": 1}, 3), ({"stop": False}, None), ({"dgso": False}, None)]
+)
+def test_after_the_stop_the_branch_is_never_computed(flags, changes, stop_step):
+    # C is 1, 1, -1, -1, so the mean of three is first negative at step 4.
+    _, learner, _ = setup(flags, **{"steps": 8, "window": 3, "lr": 1e-5} | changes)
+    learner.reset(["a cat", "a dog"])
+    loss, steps = Contrary(), []
+    loss.classes = learner.encode_text().final
+    support = train.Support(learner.model.prefix(torch.randn(4, 3, 32, 32)), torch.tensor([0, 1, 1, 0]))
+    assert train.fit(learner, loss, support, random.Random(0), steps.append) == stop_step
+    assert loss.calls == sum(step.loss_vtt is not None for step in steps) == (stop_step or 8)
+    assert len(steps) == 8
+
+
+def test_tuning_learns_what_random_weights_do_not_know(flags, tiny_model):
+    before = [tuned(flags, i, model=tiny_model, method="zeroshot") for i in range(4)]
+    after = [tuned(flags, i, model=tiny_model, steps=40, stop=False) for i in range(4)]
+    assert fmean(r["accuracy"] for r, _, _ in before) < 50 and fmean(r["accuracy"] for r, _, _ in after) > 85
+    assert all(steps[-1].loss_vtt < steps[0].loss_vtt - 0.1 for _, _, steps in after)
+
+
+def test_a_querys_scores_do_not_depend_on_the_other_queries(flags, tiny_model):
+    method, learner, dataset = setup(flags, model=tiny_model)
+    record = train.run_episode(method, learner, dataset, 0)
+    for path, predicted in zip(record["query"], record["predictions"], strict=True):
+        alone = method.classifier(learner, None, None, learner.encode_queries([dataset.root / path]))
+        assert record["classes"][alone.argmax()] == predicted
+    paths = [dataset.root / path for path in record["query"]]
+    assert_close(learner.encode_queries(paths[::-3]).flip(0), learner.encode_queries(paths)[2::3])
+
+
+def test_zero_shot_encodes_each_image_and_prompt_once(flags):
+    method, learner, dataset = setup(flags, method="zeroshot")
+    images, prompts = [], []
+    learner.model.vision.register_forward_hook(lambda _, args, out: images.append(len(args[0])))
+    learner.model.text.register_forward_hook(lambda _, args, out: prompts.append(len(args[0])))
+    records = [train.run_episode(method, learner, dataset, index) for index in range(20)]
+    assert sum(images) == len({path for record in records for path in record["query"]}) <= 48
+    assert sum(prompts) == 6
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_mixed_precision_path_tracks_float32(flags, tiny_model, monkeypatch, dtype):
+    changes = {"model": tiny_model, "steps": 40, "stop": False, "dropout": 0.0, "device": DEVICE}
+    monkeypatch.setattr(train, "half_type", lambda device: None)
+    exact = tuned(flags, **changes | {"steps": 1})[2][0]
+    monkeypatch.setattr(train, "half_type", lambda device: dtype)
+    _, tensors, steps = tuned(flags, **changes)
+    assert steps[0].loss_vtt != exact.loss_vtt
+    assert_close((steps[0].loss_ce, steps[0].loss_vtt), (exact.loss_ce, exact.loss_vtt), atol=0.02, rtol=0.05)
+    assert fmean(step.loss_ce for step in steps[-10:]) < steps[0].loss_ce / 4
+    assert {tensor.dtype for tensor in tensors} == {torch.float32}
+
+
+def test_a_cpu_stays_in_float32():
+    with train.autocast(torch.device("cpu")):
+        assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.float32
+
+
+@needs_triton
+def test_training_through_the_kernels_equals_training_through_the_loop(flags, monkeypatch):
+    monkeypatch.setattr(train, "half_type", lambda device: None)
+    kernels, loop = (tuned(flags, scan=scan, steps=3, device=DEVICE)[2] for scan in ("triton", "torch"))
+    assert_close(kernels, loop, atol=1e-3, rtol=1e-3)
