@@ -37,7 +37,7 @@ def test_the_defaults_are_the_recipe():
     recipe = {
         **{"model": "clip", "method": "vtt", "ways": 5, "queries": 15, "episodes": 800, "steps": 250},
         **{"batch_size": 25, "rank": 16, "alpha": 8, "dropout": 0.25, "lora_blocks": None, "lr": 2e-4},
-        **{"fusion_lr": 5e-4, "weight_decay": 0.01, "template": "a photo of a {}.", "beta": 7, "window": 30},
+        **{"fusion_lr": 5e-4, "weight_decay": 0.01, "template": "a photo of a {}.", "beta": 7, "window": 50},
         **{"fusion": True, "dgso": True, "stop": True},
     }
     quick = {"lora_blocks": 3, "steps": 30, "batch_size": 5, "lr": 5e-4, "fusion_lr": 5e-4, "episodes": 2}
