@@ -15,7 +15,7 @@ from harness import layouts
 from harness.download import DownloadError, HubFile, download
 from harness.files import unpack
 from harness.progress import say
-from harness.tables import read_rows
+from harness.tables import read_names
 
 DEMO = Path(__file__).with_name("demo")
 # fmt: off
@@ -135,35 +135,6 @@ def readable(folder: str) -> str:
     """Tomato___Late_blight reads "Tomato Late blight", and AnnualCrop "Annual Crop"."""
     text = unicodedata.normalize("NFC", folder).replace("_", " ")
     return " ".join(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", text).split()) or folder
-
-
-def read_names(file: Path, classes: list[str]) -> dict[str, str]:
-    """Lines of `folder,name`, under an optional header."""
-
-    def key(text: str) -> str:
-        return unicodedata.normalize("NFC", text).strip()
-
-    folders, names = {key(name): name for name in classes}, dict[str, str]()
-    for line, (folder, *rest) in read_rows(file, {name.lower() for name in folders}):
-        words, known = [cell for cell in rest if cell], folders.get(key(folder))
-        if (
-            known is None
-            and not names
-            and re.fullmatch(r"(folder|class|label|dir(ectory)?)s?([ _]?name)?", folder.lower())
-        ):
-            continue
-        if known is None:
-            raise ValueError(
-                f"{file}, line {line}: there is no class {folder!r}. "
-                f"Each line reads folder,name, with a folder out of: {', '.join(classes)}"
-            )
-        if len(words) != 1:
-            raise ValueError(f"{file}, line {line}: expected folder,name; put a name with a comma in quotes")
-        if names.setdefault(known, name := " ".join(words[0].split())) != name:
-            raise ValueError(f"{file}, line {line}: {folder} already has the name {names[known]!r}")
-    if not names:
-        raise ValueError(f"{file} names no class: each line reads folder,name")
-    return names
 
 
 def identify(data: str) -> str | None:

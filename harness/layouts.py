@@ -111,12 +111,15 @@ def isic_rows(file: Path) -> Iterator[tuple[str, str]]:
             yield image, code.upper()
         return
     for line, (image, *cells) in read_columns(file, ["image", *ISIC]):
-        marks = [re.sub(r"[.,]0*$", "", cell) or "0" for cell in cells]  # 1, 1.0 or 1,0
-        if sorted(marks) != ["0"] * (len(ISIC) - 1) + ["1"]:
+        try:
+            marks = [float(cell.replace(",", ".")) for cell in cells]
+        except ValueError:
+            marks = []
+        if (marks.count(1), marks.count(0)) != (1, len(ISIC) - 1):
             raise ValueError(
                 f"{file}, line {line}: expected a 1 for one diagnosis and 0 for the rest, got {cells}"
             )
-        yield image, list(ISIC)[marks.index("1")]
+        yield image, list(ISIC)[marks.index(1)]
 
 
 def isic(root: Path) -> Classes:
@@ -141,11 +144,11 @@ def chestx(root: Path) -> Classes:
 
 def recognise(folder: Path) -> str | None:
     """The benchmark set that `folder` itself is, if any, so that a path gives what the set's name would."""
-    names = subfolders(folder)
     if any(
         (folder / sub / file).is_file() for sub in ("", Path(ISIC_LABELS[0]).stem) for file in ISIC_LABELS
     ):
         return "isic"
     if any((folder / file).is_file() for file in CHESTX_LABELS):
         return "chestx"
-    return "eurosat" if names == list(EUROSAT) else None
+    tops = (folder / top for top in ("", "2750", "EuroSAT_RGB", "EuroSAT"))
+    return "eurosat" if any(top.is_dir() and subfolders(top) == list(EUROSAT) for top in tops) else None

@@ -2,8 +2,13 @@
 
 import csv
 import io
+import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
+
+# Another first line that names no class is more likely a typo than a header.
+HEADING = re.compile(r"(folder|class|label|dir|directory)([ _]?name)?", re.IGNORECASE)
 
 
 def read_rows(file: Path, landmarks: Collection[str]) -> Iterator[tuple[int, list[str]]]:
@@ -47,6 +52,38 @@ def read_columns(file: Path, columns: list[str]) -> Iterator[tuple[int, list[str
             raise ValueError(f"{file} has two columns named {name}")
     places = [header.index(name) for name in wanted]
     for line, row in rows:
+        if any(row[len(header) :]):
+            raise ValueError(
+                f"{file}, line {line}: more cells than the header; put text with a comma in quotes"
+            )
         cells = [row[i] if i < len(row) else "" for i in places]
+        if any(cells) and not all(cells):
+            raise ValueError(f"{file}, line {line}: the column {columns[cells.index('')]} is empty")
         if any(cells) and [cell.lower() for cell in cells] != wanted:  # joined files repeat the header
             yield line, cells
+
+
+def read_names(file: Path, classes: list[str]) -> dict[str, str]:
+    """Lines of `folder,name`. Under a header of those two words, the columns can stand anywhere."""
+    folders = {unicodedata.normalize("NFC", name).strip(): name for name in classes}
+    rows = list(read_rows(file, {"folder", *(name.lower() for name in folders)}))
+    if any({"folder", "name"} <= {cell.lower() for cell in row} for _, row in rows):
+        rows = list(read_columns(file, ["folder", "name"]))
+    elif rows and rows[0][1][0] not in folders and HEADING.fullmatch(rows[0][1][0]):
+        del rows[0]
+
+    names: dict[str, str] = {}
+    for line, (folder, *rest) in rows:
+        words, known = [cell for cell in rest if cell], folders.get(unicodedata.normalize("NFC", folder))
+        if known is None:
+            raise ValueError(
+                f"{file}, line {line}: there is no class {folder!r}. "
+                f"Each line reads folder,name, with a folder out of: {', '.join(classes)}"
+            )
+        if len(words) != 1:
+            raise ValueError(f"{file}, line {line}: expected one name after {folder}; quote one with a comma")
+        if names.setdefault(known, name := " ".join(words[0].split())) != name:
+            raise ValueError(f"{file}, line {line}: {folder} already has the name {names[known]!r}")
+    if not names:
+        raise ValueError(f"{file} names no class: each line reads folder,name")
+    return names

@@ -17,6 +17,8 @@ if not torch.cuda.is_available():
 import backbones
 from harness.download import DownloadError
 
+torch.backends.cudnn.allow_tf32 = False  # on a GPU, keep float32 comparisons in float32
+
 ROOT = Path(__file__).resolve().parents[1]
 COLOURS = ["red", "green", "blue", "yellow", "purple", "orange"]
 

@@ -26,6 +26,12 @@ def test_eurosat_layouts(tmp_path, top):
     assert found("eurosat", tmp_path) == wanted
 
 
+@pytest.mark.parametrize("top", ["", "2750/", "EuroSAT_RGB/"])
+def test_eurosat_given_by_path_gets_its_class_names(tmp_path, top):
+    build(tmp_path, [f"{top}{c}/1.jpg" for c in layouts.EUROSAT])
+    assert datasets.load(str(tmp_path)).names["Highway"] == "Highway or Road"
+
+
 @pytest.mark.parametrize(
     "top, decoys",
     [
@@ -61,7 +67,7 @@ def test_cropdisease_layouts(tmp_path, top, decoys):
     "text",
     [
         HEADER + "B,0.0,1.0,0.0,0.0,0.0,0.0,0.0\nA,0.0,0.0,0.0,0.0,0.0,1.0,0.0\n",
-        "AKIEC,BCC,BKL,DF,MEL,NV,VASC,image\n0,0,0,1,0,0,0,A\n0,0,0,0,0,1,0,B.jpg",
+        "AKIEC,BCC,BKL,DF,MEL,NV,VASC,image\n0,0,0,1.0E+00,0,0,0,A\n0,0,0,0,0,1,0,B.jpg",
         "\ufeffLabels\r\n\r\n"
         + HEADER.replace(",", "; ").upper()
         + "B;0;1,0;0;0;0;0;0\r\n;;;\r\nA;0;0;0;0;0;1;0,0\r\n",
@@ -103,6 +109,7 @@ def test_chestx_keeps_single_findings_of_seven(tmp_path, file, first, second):
     [
         ("isic", TRUTH, HEADER + "A,1,1,0,0,0,0,0", "line 2"),
         ("isic", TRUTH, HEADER + "A,1,0,0,0,0,0,0\nA,0,1,0,0,0,0,0", "two different labels"),
+        ("isic", TRUTH, HEADER + ",1,0,0,0,0,0,0", "line 2: the column image is empty"),
         ("isic", TRUTH, "image,label\nA,MEL", "no header row"),
         ("isic", "HAM10000_metadata.csv", "image_id,dx\nA,mole", "line 2.*'mole'"),
         ("chestx", "Data_Entry_2017.csv", "Image Index,Finding Labels\na.png,Mas", "line 2.*'Mas'"),
@@ -142,7 +149,8 @@ def test_an_unusable_folder_is_explained(tmp_path, paths, message):
     [
         'AnnualCrop,"wheat, ripe"\ncafé,coffee',
         "\ufeffFolder;Name\r\n\r\nAnnualCrop;wheat, ripe;\r\n;\r\ncafe\u0301 ; coffee\r\n",
-        "folder\tname\nAnnualCrop\twheat,  ripe\ncafé\tcoffee\n",
+        'My names\nname,note,folder\n"wheat, ripe",x,AnnualCrop\ncoffee,,café',
+        "class\twords\nAnnualCrop\twheat,  ripe\ncafé\tcoffee\n",
     ],
 )
 def test_names_as_spreadsheets_save_them(tmp_path, text):
@@ -156,7 +164,8 @@ def test_names_as_spreadsheets_save_them(tmp_path, text):
     [
         (b"aa,x\nb,y", "line 1: there is no class 'aa'"),
         (b"a,x\nc,y", "line 2: there is no class 'c'"),
-        (b"a,x, y", "line 1.*quotes"),
+        (b"a,x, y", "line 1.*quote"),
+        (b"folder,name\na,x, y", "line 2.*quote"),
         (b"a,", "line 1"),
         (b"a,x\na,y", "line 2.*already"),
         (b"a,caf\xe9", "UTF-8"),
