@@ -266,7 +266,7 @@ UNUSED = ("logit_scale", "logit_bias", "position_ids", "input_resolution", "cont
 
 
 def find_weights(path: str | Path) -> Path:
-    path = Path(path).expanduser()
+    path = Path(path)
     # timm's folders can hold both files; their model.safetensors is the image tower alone.
     files = [path, path / "open_clip_model.safetensors", path / "model.safetensors"]
     others = list(path.glob("*.safetensors"))

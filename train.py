@@ -39,8 +39,10 @@ TAU = 0.01  # Eq. 1's temperature, on every backbone
 class Config:
     """The defaults are the paper's recipe. `configure` adds presets and the rates that depend on the data."""
 
-    data: str = flag("demo", f"{', '.join(datasets.BENCHMARKS)}, demo, or a folder of class folders")
-    model: str = flag("clip", f"{', '.join(backbones.MODELS)}, or a folder or safetensors file")
+    data: str = flag(
+        "demo", f"{', '.join(datasets.BENCHMARKS)}, demo, or a folder of class folders", path=True
+    )
+    model: str = flag("clip", f"{', '.join(backbones.MODELS)}, or a folder or safetensors file", path=True)
     method: str = flag("vtt", "lora is vtt without L_VtT", choices=("vtt", "lora", "zeroshot"))
     # Episodes
     ways: int = flag(5, "classes an episode", least=2)
@@ -49,7 +51,7 @@ class Config:
     episodes: int = flag(800, "episodes to average over", least=1)
     seed: int = flag(0, "with its index, all that an episode depends on")
     template: str = flag("a photo of a {}.", "the prompt; {} stands for the class")
-    names: str | None = flag(None, "a file of folder,name lines: the words for each class")
+    names: str | None = flag(None, "a file of folder,name lines: the words for each class", path=True)
     # Tuning
     steps: int = flag(250, "optimizer steps an episode; the paper calls them epochs", least=1)
     batch_size: int = flag(25, "views a step", least=1)
@@ -68,8 +70,8 @@ class Config:
     window: int = flag(50, "the steps that the stop rule averages over; the paper's lambda", least=1)
     # Files and hardware
     activation: str | None = flag(None, "for weights with no config beside them", choices=tuple(ACTIVATIONS))
-    data_root: str = flag("data", "a named data set is looked for in DATA_ROOT/<name>")
-    out: str | None = flag(None, "the results' folder (default: under runs/, named from the settings)")
+    data_root: str = flag("data", "a named data set is looked for in DATA_ROOT/<name>", path=True)
+    out: str | None = flag(None, "the results' folder (default: runs/, then the settings)", path=True)
     device: str = flag("auto", "cpu, cuda, cuda:1, ...")
     scan: str = flag("auto", "the scan's backend", choices=("auto", "triton", "torch"))
 

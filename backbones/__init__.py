@@ -45,17 +45,22 @@ MODELS = {
 
 
 def local_weights(model: str) -> Path:
-    if not Path(model).expanduser().exists():
+    if not Path(model).exists():
         raise FileNotFoundError(f"--model {model} is no folder or file, nor one of {', '.join(MODELS)}")
     return clip.find_weights(model)
 
 
 def fingerprint(model: str) -> str:
-    """The weights' SHA-256, the same wherever they are kept. A named model's needs no download."""
+    """A hash of the weights and the files that say how to read them. A named model's needs no download."""
     if model in MODELS:
         return MODELS[model].weights.sha256
-    with local_weights(model).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    weights = local_weights(model)
+    with weights.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    if all(digest.hexdigest() != named.weights.sha256 for named in MODELS.values()):
+        for beside in map(weights.with_name, ("config.json", "open_clip_config.json", "tokenizer.json")):
+            digest.update(beside.read_bytes() if beside.is_file() else b"")
+    return digest.hexdigest()
 
 
 def is_siglip(weights: Path) -> bool:

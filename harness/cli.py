@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import field, fields
 from operator import ge, gt, lt
+from os.path import expanduser
 from typing import Any, TypeVar, get_args
 
 import torch
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 
 def flag(default: T, help: str, **rules: Any) -> T:
-    """A field with its help. `rules`: `choices`, and the bounds `least`, `above` and `below`."""
+    """A field with its help. `rules`: `path`, `choices`, and the bounds `least`, `above` and `below`."""
     return field(default=default, metadata={"help": help, **rules})
 
 
@@ -53,7 +54,9 @@ def parse(
             parser.add_argument(
                 name, type=(get_args(item.type) or [item.type])[0], choices=choices, help=text
             )
-    return vars(parser.parse_args(argv))
+    given = vars(parser.parse_args(argv))
+    paths = [item.name for item in fields(config) if item.metadata.get("path") and item.name in given]
+    return given | {name: expanduser(given[name]) for name in paths}  # a shell leaves --flag=~/x as it is
 
 
 def find_device(name: str) -> torch.device:

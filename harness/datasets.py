@@ -141,7 +141,7 @@ def identify(data: str) -> str | None:
     """Which benchmark set `data` names or is the folder of, if any."""
     if data in BENCHMARKS or data == "demo":
         return data if data in BENCHMARKS else None
-    if not (folder := Path(data).expanduser()).is_dir():
+    if not (folder := Path(data)).is_dir():
         raise FileNotFoundError(f"--data {data} is no folder, nor one of {', '.join(BENCHMARKS)}, demo")
     return layouts.recognise(folder)
 
@@ -163,9 +163,7 @@ def read_benchmark(name: str, folder: Path) -> layouts.Classes:
 
 def load(data: str, data_root: str = "data", names: str | None = None) -> Dataset:
     benchmark = identify(data)
-    root = (
-        DEMO if data == "demo" else Path(data_root, data) if data in BENCHMARKS else Path(data)
-    ).expanduser()
+    root = DEMO if data == "demo" else Path(data_root, data) if data in BENCHMARKS else Path(data)
     classes = read_benchmark(benchmark, root) if benchmark else read_folders(root)
     if not classes:
         raise ValueError(
@@ -175,6 +173,6 @@ def load(data: str, data_root: str = "data", names: str | None = None) -> Datase
         if heic := [path for path in paths if path.lower().endswith((".heic", ".heif"))]:
             raise ValueError(f"{root / heic[0]} is a HEIC file, which cannot be read: convert these to JPEG")
     given = (BENCHMARKS[benchmark].names if benchmark else {}) | (
-        read_names(Path(names).expanduser(), list(classes)) if names else {}
+        read_names(Path(names), list(classes)) if names else {}
     )
     return Dataset(root, classes, {name: given.get(name) or readable(name) for name in classes})

@@ -48,16 +48,21 @@ def read_records(folder: Path) -> dict[int, Record]:
     return records
 
 
-def check_settings(folder: Path, settings: dict[str, Any]) -> None:
+def read_settings(folder: Path) -> dict[str, Any]:
     try:
         stored = json.loads((folder / "settings.json").read_bytes())
-        version, theirs = int(stored["format"]), dict(stored["settings"])
+        version, settings = int(stored["format"]), dict(stored["settings"])
     except (OSError, ValueError, KeyError, TypeError):
         raise ValueError(
-            f"{folder} holds episodes but no readable settings.json: choose another --out"
+            f"{folder} is in use, but has no run's settings.json: choose another --out"
         ) from None
     if version > FORMAT:
         raise ValueError(f"{folder} is in format {version}, and this version reads up to {FORMAT}: upgrade")
+    return settings
+
+
+def check_settings(folder: Path, settings: dict[str, Any]) -> None:
+    theirs = read_settings(folder)
     differences = [
         f"{key} differs"  # hashes and lists are no help to read
         if key in ("data", "names", "model")
@@ -95,13 +100,15 @@ class Results:
 
     def __init__(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
         settings = {key: value for key, value in config.items() if key not in NOT_SETTINGS} | identity
-        folder = Path(config["out"]).expanduser() if config["out"] else default_folder(config, settings)
-        self.config, self.episodes = config, config["episodes"]
+        folder = Path(config["out"]) if config["out"] else default_folder(config, settings)
+        self.config, self.settings, self.episodes = config, settings, config["episodes"]
         self.folder, self.file, self.ran = folder, folder / "episodes.jsonl", False
         self.records = read_records(folder)
         if self.records:
             check_settings(folder, settings)
         else:  # nothing to mix with, so a run that failed at once can be retried with other settings
+            if (folder / "settings.json").exists() or (folder / "summary.json").exists():
+                read_settings(folder)  # refuses to overwrite another program's files
             write_json(folder / "settings.json", {"format": FORMAT, "settings": settings})
         if self.file.exists():  # cut off a line torn by a kill
             os.truncate(self.file, self.file.read_bytes().rfind(b"\n") + 1)
@@ -113,6 +120,7 @@ class Results:
         return [record["accuracy"] for index, record in sorted(self.records.items()) if index < self.episodes]
 
     def append(self, record: Record) -> None:
+        check_settings(self.folder, self.settings)  # another run may have taken the folder while it was empty
         with self.file.open("ab") as file:
             file.write(json.dumps(record).encode() + b"\n")
             file.flush()

@@ -95,9 +95,28 @@ def test_other_settings_in_the_same_folder_are_refused_by_name(flags, tmp_path):
     assert "settings: shots is 2 there and 1 here. " in refusal(flags, shots=1)
     assert "settings: method is 'vtt' there and 'lora' here. " in refusal(flags, method="lora")
     assert "settings: model differs. " in refusal(flags, model=tmp_path / "model")
+    config = shutil.copytree(flags["model"], tmp_path / "edited") / "config.json"
+    config.write_text(config.read_text().replace("quick_gelu", "gelu"))
+    assert "settings: model differs. " in refusal(flags, model=config.parent)
     assert "settings: data differs. " in refusal(flags, data=same_listing)
     assert "settings: names differs. " in refusal(flags, names=tmp_path / "names.csv")
     assert before == {file: file.read_bytes() for file in Path(flags["out"]).iterdir()}
+
+
+def test_two_runs_started_into_one_empty_folder_do_not_mix(tmp_path):
+    config = {"out": str(tmp_path), "episodes": 1}
+    first, second = (results.Results(config | {"method": method}, {}) for method in ("vtt", "lora"))
+    second.append({"episode": 0, "accuracy": 20})
+    with pytest.raises(ValueError, match="method is 'lora' there"):
+        first.append({"episode": 0, "accuracy": 90})
+    assert results.read_records(tmp_path) == {0: {"episode": 0, "accuracy": 20}}
+
+
+@pytest.mark.parametrize("name", ["settings.json", "summary.json"])
+def test_another_programs_files_are_not_overwritten(flags, tmp_path, name):
+    (tmp_path / name).write_text('{"theme": "dark"}')
+    assert "choose another --out" in refusal(flags, out=tmp_path)
+    assert (tmp_path / name).read_text() == '{"theme": "dark"}'
 
 
 def test_the_default_folder_follows_the_settings(flags, tmp_path, monkeypatch):
@@ -114,7 +133,7 @@ def test_damage_and_newer_formats_are_named(flags):
     settings.write_text(settings.read_text().replace('"format": 1', '"format": 99'))
     assert "format 99" in refusal(flags)
     settings.unlink()
-    assert "no readable settings.json" in refusal(flags)
+    assert "no run's settings.json" in refusal(flags)
     file.write_text("{oops\n" + file.read_text())
     assert "episodes.jsonl, line 1" in refusal(flags)
 
@@ -140,6 +159,7 @@ def test_what_is_not_finite_is_never_scored(flags, tmp_path, method):
         ({"dropout": 1}, "--dropout must be below 1"),
         ({"template": "a photo"}, "--template needs one {}"),
         ({"data": "eurosta"}, "nor one of eurosat"),
+        ({"data": "~nobody-at-all"}, "is no folder"),
         ({"data": ""}, "--data cannot be ''"),
         ({"model": "clpi"}, "nor one of clip"),
         ({"device": "gpu"}, "--device gpu cannot be used"),
