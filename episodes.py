@@ -11,6 +11,7 @@ Only paths are kept in memory. An image is read when an episode needs it.
 import os
 import random
 import unicodedata
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +52,7 @@ def read_folders(root: Path) -> dict[str, list[str]]:
     return {
         entry.name: [f"{entry.name}/{path}" for path in list_images(Path(entry), (root.resolve(),))]
         for entry in entries(root)
-        if entry.is_dir()
+        if not entry.is_file()  # so a dangling link is an error, not a class quietly missing
     }
 
 
@@ -88,15 +89,21 @@ def load_image(path: Path, size: int) -> Image.Image:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips at 255
-                values = np.asarray(image)
-                if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+                if not image.mode.startswith("I;16") and (image.mode, file.format) != ("I", "PPM"):
                     raise ValueError("its values have no fixed range")
-                image = Image.fromarray((values / 257).round().astype(np.uint8))
+                grey = (np.asarray(image) / 257).round().astype(np.uint8)
+                if grey.max() <= 16:
+                    warnings.warn(
+                        f"16-bit images in {path.parent} are nearly black: rescale them", stacklevel=1
+                    )
+                image = Image.fromarray(grey)
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read {path} ({error}): replace it with an RGB JPEG or PNG") from None
+        raise ValueError(
+            f"cannot read {path} ({error}): put an 8-bit image there, under the same name"
+        ) from None
 
 
 def views(image: Image.Image, rng: random.Random) -> list[Image.Image]:

@@ -52,6 +52,7 @@ class Benchmark:
     read: Callable[[Path], layouts.Classes]
     looks_for: str
     source: str
+    classes: int
     fetch: Callable[[Path], None] | None = None
     names: dict[str, str] = field(default_factory=dict)
 
@@ -61,6 +62,7 @@ BENCHMARKS = {
         layouts.eurosat,
         "class folders such as AnnualCrop",
         "EuroSAT_RGB.zip from https://zenodo.org/records/7711810",
+        10,
         fetch_eurosat,
         layouts.EUROSAT,
     ),
@@ -68,11 +70,13 @@ BENCHMARKS = {
         layouts.cropdisease,
         "class folders such as Apple___healthy",
         "https://www.kaggle.com/datasets/saroz014/plant-disease (it needs a login)",
+        38,
     ),
     "isic": Benchmark(
         layouts.isic,
         " or ".join(layouts.ISIC_LABELS[:2]),
         "the 2018 task 3 training images and ground truth from https://challenge.isic-archive.com/data",
+        7,
         fetch_isic,
         layouts.ISIC,
     ),
@@ -80,6 +84,7 @@ BENCHMARKS = {
         layouts.chestx,
         " or ".join(layouts.CHESTX_LABELS[:2]),
         "the images and the CSV from https://nihcc.app.box.com/v/ChestXray-NIHCC",
+        7,
     ),
 }
 
@@ -116,8 +121,8 @@ class Dataset:
         if len(kept) < ways:
             raise ValueError(
                 f"an episode needs {ways} classes of {images} images, but {self.root} has {len(kept)}"
-                f"{': ' if kept else ''}{', '.join(kept)}. Lower --ways, --shots or --queries, "
-                "or point --data at the folder that holds one subfolder a class"
+                f"{': ' if kept else ''}{', '.join(kept)}. Check that --data holds one subfolder "
+                "a class, or lower --ways, --shots or --queries"
             )
         usable = Dataset(self.root, kept, {name: self.names[name] for name in kept})
         say(f"data: {usable.size:,} images of {len(kept)} classes in {self.root}")
@@ -148,7 +153,7 @@ def identify(data: str) -> str | None:
 
 def read_benchmark(name: str, folder: Path) -> layouts.Classes:
     benchmark = BENCHMARKS[name]
-    advice = f"Get {benchmark.source} and unpack it into {folder.absolute()}, or pass --data FOLDER."
+    advice = f"Get {benchmark.source} and unpack it into {folder.absolute()}, or change --data-root."
     if benchmark.fetch and not (folder.is_dir() and any(folder.iterdir())):
         try:
             benchmark.fetch(folder.resolve())
@@ -158,6 +163,7 @@ def read_benchmark(name: str, folder: Path) -> layouts.Classes:
         raise FileNotFoundError(
             f"no {name} here: looked for {benchmark.looks_for} in {folder} and below.\n{advice}"
         )
+    say(f"read as {name}: {len(classes)} of its {benchmark.classes} classes")
     return classes
 
 
@@ -169,7 +175,13 @@ def load(data: str, data_root: str = "data", names: str | None = None) -> Datase
         raise ValueError(
             f"{root} has no class folders: put each class's images in a subfolder named after it"
         )
-    for paths in classes.values():
+    if all(re.fullmatch(r"train(ing)?|val(id|idation)?|test(ing)?", name.lower()) for name in classes):
+        raise ValueError(
+            f"{root} holds splits ({', '.join(classes)}), not classes: pass one of them as --data"
+        )
+    for name, paths in classes.items():
+        if re.search(r"[\ud800-\udfff]", name):  # how Python spells bytes that it could not decode
+            raise ValueError(f"the name of the folder {name!a} in {root} is not UTF-8: rename it")
         if heic := [path for path in paths if path.lower().endswith((".heic", ".heif"))]:
             raise ValueError(f"{root / heic[0]} is a HEIC file, which cannot be read: convert these to JPEG")
     given = (BENCHMARKS[benchmark].names if benchmark else {}) | (

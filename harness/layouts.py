@@ -44,7 +44,7 @@ CHESTX_OTHERS = [
 ISIC_LABELS = ["ISIC2018_Task3_Training_GroundTruth.csv", "HAM10000_metadata.csv", "HAM10000_metadata"]
 CHESTX_LABELS = ["Data_Entry_2017_v2020.csv", "Data_Entry_2017.csv", "sample_labels.csv"]
 # Siblings of the wanted folder that repeat its class names.
-SKIPPED = re.compile(r"allbands|_ms$|grayscale|segmented|^test$|^valid$|with_augmentation", re.IGNORECASE)
+SKIPPED = re.compile(r"allbands|_ms$|grayscale|segmented|^test|^val|with_augmentation", re.IGNORECASE)
 
 
 def subfolders(folder: Path) -> list[str]:
@@ -64,6 +64,7 @@ def class_folders(root: Path, is_class: Callable[[str], object]) -> Classes:
     for folder in walk(root):
         if len(list(filter(is_class, subfolders(folder)))) > 1:
             prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
+            say(f"class folders: {folder}")
             return {
                 c: [prefix + p for p in paths] for c, paths in read_folders(folder).items() if is_class(c)
             }

@@ -19,11 +19,12 @@ def found(name, root):
 
 
 @pytest.mark.parametrize("top", ["", "2750/", "EuroSAT_RGB/", "EuroSAT/", "eurosat/2750/"])
-def test_eurosat_layouts(tmp_path, top):
+def test_eurosat_layouts(tmp_path, capsys, top):
     wanted = {c: [f"{top}{c}/{c}_1.jpg"] for c in ("Forest", "SeaLake")}
     decoys = [f"{other}/{c}/x.tif" for other in ("EuroSATallBands", "EuroSAT_MS") for c in wanted]
     build(tmp_path / "eurosat", [*sum(wanted.values(), []), f"{top}train.csv", *decoys])
     assert found("eurosat", tmp_path) == wanted
+    assert f"{tmp_path / 'eurosat' / top}\nread as eurosat: 2 of its 10 classes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("top", ["", "2750/", "EuroSAT_RGB/"])
@@ -36,7 +37,7 @@ def test_eurosat_given_by_path_gets_its_class_names(tmp_path, top):
     "top, decoys",
     [
         ("", []),
-        ("dataset/train/", ["dataset/test"]),
+        ("dataset/train/", ["dataset/test", "dataset/Testing"]),
         ("raw/color/", ["raw/grayscale", "raw/segmented"]),
         ("plantvillage dataset/color/", ["plantvillage dataset/grayscale"]),
         (
@@ -138,7 +139,14 @@ def test_small_classes_are_left_out_and_named(tmp_path, capsys):
     assert "b (1), d (0)" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("paths, message", [(["1.jpg"], "no class folders"), (["a/1.HEIC"], "1.HEIC.*JPEG")])
+@pytest.mark.parametrize(
+    "paths, message",
+    [
+        (["1.jpg"], "no class folders"),
+        (["train/a/1.jpg", "val/a/1.jpg"], "splits"),
+        (["a/1.HEIC"], "1.HEIC.*JPEG"),
+    ],
+)
 def test_an_unusable_folder_is_explained(tmp_path, paths, message):
     with pytest.raises(ValueError, match=message):
         datasets.load(str(build(tmp_path, paths)))

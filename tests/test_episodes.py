@@ -86,6 +86,18 @@ def test_16_bit_grey_is_scaled_not_clipped(tmp_path, suffix):
     assert np.array_equal(episodes.load_image(tmp_path / f"x.{suffix}", 16), PIXELS[..., [0, 0, 0]])
 
 
+def test_12_bits_in_a_16_bit_file_draw_a_warning(tmp_path):
+    Image.new("I;16", (2, 2), 4095).save(tmp_path / "x.png")
+    with pytest.warns(UserWarning, match="nearly black"):
+        episodes.load_image(tmp_path / "x.png", 2)
+
+
+def test_a_class_behind_a_dangling_link_is_named(tmp_path):
+    (tmp_path / "cats").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(FileNotFoundError, match="cats"):
+        episodes.read_folders(tmp_path)
+
+
 def test_a_phone_photo_is_turned_upright_and_transparency_is_white(tmp_path):
     exif = Image.Exif()
     exif[ImageOps.ExifTags.Base.Orientation] = 6
@@ -101,7 +113,8 @@ def test_an_unreadable_image_is_named(tmp_path):
     (tmp_path / "empty.jpg").touch()
     (tmp_path / "huge.ppm").write_bytes(b"P6 20000 20000 255 ")
     Image.new("F", (2, 2), 0.5).save(tmp_path / "float.tif")
-    for name in ("cut.png", "empty.jpg", "huge.ppm", "float.tif", "gone.jpg"):
+    Image.new("I", (2, 2), 200).save(tmp_path / "int32.tif")
+    for name in ("int32.tif", "cut.png", "empty.jpg", "huge.ppm", "float.tif", "gone.jpg"):
         with pytest.raises(ValueError, match=f"cannot read .*{name}"):
             episodes.load_image(tmp_path / name, 8)
 
