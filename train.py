@@ -30,7 +30,6 @@ from clip import ACTIVATIONS, CLIP, Features, Prefix
 from harness import cli, datasets, results
 from harness.cli import flag
 from harness.progress import Progress, cpu_forecast, say
-from ssm_scan import choose_backend
 
 TAU = 0.01  # Eq. 1's temperature, on every backbone
 
@@ -257,7 +256,9 @@ def fit(
         loss_ce = F.cross_entropy(logits(image.final, text.final), labels)  # Eq. 2
         loss = loss_ce if loss_vtt is None else loss_ce + config.beta * loss_vtt  # Eq. 15, 20
         if not loss.isfinite():
-            raise FloatingPointError(f"the loss is not finite ({loss:.3g}) at step {step}; try a lower --lr")
+            raise FloatingPointError(
+                f"the loss is not finite ({loss:.3g}) at step {step}; lower --lr or --fusion-lr"
+            )
 
         cosines = None
         if auxiliary is not None and config.dgso:
@@ -330,7 +331,7 @@ def run(config: Config, method: Method | None = None) -> dict[str, Any]:
     """Run the episodes that the results folder lacks, and return the summary. `method` replaces --method."""
     method = method or METHODS[config.method]
     device = cli.find_device(config.device)
-    scan = choose_backend(device, config.scan)
+    scan = cli.find_scan(device, config.scan)
     dataset = datasets.load(config.data, config.data_root, config.names)
     dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
     identity = {

@@ -77,9 +77,9 @@ class Tokenizer:
 
     def __init__(self, file: Path) -> None:
         config = clip.read_json(file)
-        if config.get("model", {}).get("type") != "BPE":
+        self.ids: dict[str, int] = config.get("model", {}).get("vocab", {})
+        if not ("<eos>" in self.ids and "<0xFF>" in self.ids and config.get("added_tokens")):
             raise ValueError(f"{file} is not SigLIP 2's tokenizer; the first SigLIP is not supported")
-        self.ids: dict[str, int] = config["model"]["vocab"]
         self.ranks = {tuple(pair): rank for rank, pair in enumerate(config["model"]["merges"])}
         self.added = {token["content"]: token["id"] for token in config["added_tokens"]}
         self.splitter = re.compile("(" + "|".join(map(re.escape, sorted(self.added, key=len)[::-1])) + ")")

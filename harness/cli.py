@@ -12,6 +12,8 @@ from typing import Any, TypeVar, get_args
 
 import torch
 
+from ssm_scan import choose_backend, selective_scan
+
 T = TypeVar("T")
 
 
@@ -66,6 +68,17 @@ def find_device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:  # each is how some torch build says no
         raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]:.200}") from None
     return device
+
+
+def find_scan(device: torch.device, backend: str) -> str:
+    """Triton can import and still fail to build, without a C compiler say. Learn that before any download."""
+    if (backend := choose_backend(device, backend)) == "triton":
+        x = torch.ones(1, 1, 1, device=device)
+        try:
+            selective_scan(x, x, -x[0], x, x, x[0, 0], backend)
+        except Exception as error:
+            raise ValueError(f"the Triton scan cannot run here, so pass --scan torch: {error}") from error
+    return backend
 
 
 @contextmanager

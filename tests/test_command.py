@@ -174,6 +174,16 @@ def test_bad_input_is_refused_before_the_model_loads(flags, monkeypatch, changes
     assert message in refusal(flags, **changes)
 
 
+def test_a_triton_that_cannot_build_names_the_way_out(flags, monkeypatch):
+    def launch(*args):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr("ssm_scan.launch", launch)
+    for module in ("ssm_scan", "harness.cli"):
+        monkeypatch.setattr(f"{module}.choose_backend", lambda *args: "triton")
+    assert "--scan torch: Failed to find C compiler" in refusal(flags)
+
+
 def test_classes_that_read_alike_are_refused(flags, tmp_path):
     (tmp_path / "names.csv").write_text("red,Blue\n")
     assert "blue and red have the same prompt" in refusal(flags, names=tmp_path / "names.csv")

@@ -29,6 +29,12 @@ def test_every_layer_matches_transformers(tmp_path):
     assert_close(model.encode_text(ids).layers, expected, **CLOSE)
 
 
+def test_another_models_tokenizer_is_refused(tmp_path):
+    tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(ValueError, match="not SigLIP 2's tokenizer"):
+        backbones.siglip2.Tokenizer(tmp_path / "tokenizer.json")
+
+
 @pytest.fixture(scope="module")
 def their_tokenizer(real_siglip):
     return transformers.PreTrainedTokenizerFast(
