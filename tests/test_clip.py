@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -84,7 +85,7 @@ def test_a_bare_file_needs_its_activation_stated(tmp_path):
 def test_a_named_clip_downloads_and_loads_with_quick_gelu(tmp_path, server, monkeypatch):
     oracle = make_open_clip(tmp_path, True, text_width=64, head_width=64)
     body, real = (tmp_path / "open_clip_model.safetensors").read_bytes(), backbones.MODELS["clip"].weights
-    tiny = backbones.openai("base_patch16", real.commit, len(body), backbones.fingerprint(str(tmp_path)))
+    tiny = backbones.openai("base_patch16", real.commit, len(body), hashlib.sha256(body).hexdigest())
     monkeypatch.setitem(backbones.MODELS, "clip", tiny)
     server.routes[f"/timm/vit_base_patch16_clip_224.openai/resolve/{real.commit}/{real.name}"] = body
     assert_matches_open_clip(backbones.load("clip"), oracle)
