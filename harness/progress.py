@@ -74,19 +74,27 @@ class Progress(StatusLine):
     def __init__(self, total: int, steps: int, accuracies: list[float]) -> None:
         super().__init__()
         self.total, self.steps, self.accuracies = total, steps, accuracies
-        self.marks = deque([(time.monotonic(), len(accuracies))], maxlen=5)
+        self.ends = deque([time.monotonic()], maxlen=5)  # of this process's latest episodes
+        self.first_step = 0.0
 
     def step(self, step: int) -> None:
+        if step == 1:  # time from here: preparing the views can take as long as many steps
+            self.first_step = time.monotonic()
+            return
+        pace = self.pace() or (time.monotonic() - self.first_step) / (step - 1) * self.steps
         place = f"episode {len(self.accuracies) + 1}/{self.total}, step {step}/{self.steps}"
-        self.show(place + self.outlook(step / self.steps))
+        self.show(place + self.outlook(pace, step / self.steps))
 
     def episode(self, accuracy: float) -> None:
         self.accuracies.append(accuracy)
-        self.show(f"episode {len(self.accuracies)}/{self.total}: {accuracy:.2f}%{self.outlook(0)}", keep=True)
-        self.marks.append((time.monotonic(), len(self.accuracies)))
+        self.ends.append(time.monotonic())
+        place = f"episode {len(self.accuracies)}/{self.total}: {accuracy:.2f}%"
+        self.show(place + self.outlook(self.pace()), keep=True)
 
-    def outlook(self, fraction: float) -> str:
-        done, (since, before) = len(self.accuracies) + fraction, self.marks[0]
-        left = (time.monotonic() - since) / (done - before) * (self.total - done)
+    def pace(self) -> float:
+        """Seconds an episode, or 0 before the first has ended."""
+        return (self.ends[-1] - self.ends[0]) / max(1, len(self.ends) - 1)
+
+    def outlook(self, pace: float, fraction: float = 0) -> str:
         mean = f" | mean {sum(self.accuracies) / len(self.accuracies):.2f}%" if self.accuracies else ""
-        return f"{mean} | {duration(left)} left"
+        return f"{mean} | {duration(pace * (self.total - len(self.accuracies) - fraction))} left"

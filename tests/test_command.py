@@ -207,11 +207,13 @@ def test_switches_parse(monkeypatch):
 def test_time_left_ignores_episodes_of_an_earlier_process(monkeypatch, capsys):
     monkeypatch.setattr(time, "monotonic", lambda: 0)
     status = progress.Progress(total=10, steps=4, accuracies=[40.0, 50.0])
+    monkeypatch.setattr(time, "monotonic", lambda: 50)
+    status.step(1)
     monkeypatch.setattr(time, "monotonic", lambda: 60)
     status.step(2)
     status.episode(90.0)
     assert capsys.readouterr().err.splitlines() == [
-        "episode 3/10, step 2/4 | mean 45.00% | 15 min left",
+        "episode 3/10, step 2/4 | mean 45.00% | 5 min left",
         "episode 3/10: 90.00% | mean 60.00% | 7 min left",
     ]
 
