@@ -80,9 +80,9 @@ def test_other_modes_and_formats_give_the_same_pixels(tmp_path, mode, suffix):
     assert np.array_equal(episodes.load_image(tmp_path / f"x.{suffix}", 16), PIXELS)
 
 
-@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
-def test_16_bit_grey_is_scaled_not_clipped(tmp_path, suffix):
-    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save(tmp_path / f"x.{suffix}")
+@pytest.mark.parametrize("suffix, dtype", [("png", np.uint16), ("tif", np.uint16), ("pgm", np.int32)])
+def test_16_bit_grey_is_scaled_not_clipped(tmp_path, suffix, dtype):
+    Image.fromarray(PIXELS[..., 0].astype(dtype) * 257).save(tmp_path / f"x.{suffix}")
     assert np.array_equal(episodes.load_image(tmp_path / f"x.{suffix}", 16), PIXELS[..., [0, 0, 0]])
 
 
