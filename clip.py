@@ -133,7 +133,8 @@ class TextTower(Tower):
 
     def pad(self, rows: list[list[int]]) -> list[list[int]]:
         """To the longest row only: under a causal mask, what follows the end token changes nothing."""
-        return [row + [0] * (max(map(len, rows)) - len(row)) for row in rows]
+        longest = max(map(len, rows), default=0)
+        return [row + [0] * (longest - len(row)) for row in rows]
 
     def pool(self, x: Tensor, ids: Tensor) -> Tensor:
         end = ids.argmax(1)  # the end token has the largest id
@@ -323,6 +324,13 @@ def read_shape(state: dict[str, Tensor], tower: str, options: dict[str, Any]) ->
     return Shape(width, depth, heads, hidden, activation, options.get("layer_norm_eps", 1e-5))
 
 
+def read_sizes(state: dict[str, Tensor]) -> tuple[int, int, int, int, int]:
+    """The image's tokens, a patch's side, the text's context, the vocabulary and the shared embedding."""
+    keys = ("vision.positions", "text.positions", "text.words.weight", "text.projection.weight")
+    tokens, context, words, embed_dim = (len(state[key]) for key in keys)
+    return tokens, state["vision.patches.weight"].shape[-1], context, words, embed_dim
+
+
 def read_options(folder: Path, open_clip: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """Each tower's options from the config in `folder`, over the defaults of the library that wrote it."""
     file = folder / ("open_clip_config.json" if open_clip else "config.json")
@@ -366,10 +374,7 @@ def load(path: str | Path, activation: str | None = None, merges: str | Path | N
     vision, text = (options | given for options in read_options(file.parent, open_clip))
 
     def build() -> CLIP:
-        patch, embed_dim = state["vision.patches.weight"].shape[-1], len(state["text.projection.weight"])
-        tokens, context, words = (
-            len(state[k]) for k in ("vision.positions", "text.positions", "text.words.weight")
-        )
+        tokens, patch, context, words, embed_dim = read_sizes(state)
         return CLIP(
             VisionTower(read_shape(state, "vision", vision), tokens, patch, embed_dim),
             TextTower(read_shape(state, "text", text), context, words, embed_dim),

@@ -113,12 +113,10 @@ def load(path: str | Path, activation: str | None = None, tokenizer: Path | None
         return clip.read_shape(state, tower, options | ({"hidden_act": activation} if activation else {}))
 
     def build() -> clip.CLIP:
-        patch, embed_dim = state["vision.patches.weight"].shape[-1], len(state["text.projection.weight"])
+        tokens, patch, context, words, embed_dim = clip.read_sizes(state)
         return SigLIP2(
-            VisionTower(shape("vision"), len(state["vision.positions"]), patch),
-            TextTower(
-                shape("text"), len(state["text.positions"]), len(state["text.words.weight"]), embed_dim
-            ),
+            VisionTower(shape("vision"), tokens, patch),
+            TextTower(shape("text"), context, words, embed_dim),
             Tokenizer(tokenizer),
         )
 
