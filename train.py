@@ -242,7 +242,7 @@ def fit(
     if auxiliary is not None:
         optimizer.add_param_group({"params": list(auxiliary.parameters()), "lr": config.fusion_lr})
     rates = [group["lr"] for group in optimizer.param_groups]
-    # Scaling both losses alike changes neither the cosines nor the projection.
+    # For float16 only. Scaling both losses alike changes neither the cosines nor the projection.
     scaler = torch.amp.GradScaler(device.type, enabled=half_type(device) == torch.float16)
     rule, stop_step = dgso.StopRule(config.window), None
     learner.model.train()
@@ -297,16 +297,14 @@ def run_episode(
     episode = episodes.sample(dataset.classes, config.ways, config.shots, config.queries, config.seed, index)
     torch.manual_seed(episode.seed)
     auxiliary = method.auxiliary(model, config).to(model.device) if method.auxiliary else None
-    torch.manual_seed(
-        episode.seed + 1
-    )  # so LoRA starts and drops out alike, with or without an auxiliary loss
+    # Seeded again, so that LoRA starts and drops out alike with or without an auxiliary loss.
+    torch.manual_seed(episode.seed + 1)
     learner.reset([dataset.prompt(name, config.template) for name in episode.classes])
 
     support, stop_step, rng = None, None, random.Random(episode.seed)
     if learner.parameters():
-        support = learner.support(
-            [dataset.root / path for path in episode.support], episode.support_labels, rng
-        )
+        paths = [dataset.root / path for path in episode.support]
+        support = learner.support(paths, episode.support_labels, rng)
         stop_step = fit(learner, auxiliary, support, rng, on_step)
     with torch.no_grad():
         queries = learner.encode_queries([dataset.root / path for path in episode.query])
