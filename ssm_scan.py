@@ -119,26 +119,40 @@ def launch(kernel: Any, *tensors: Tensor) -> None:
         kernel[batch, -(-K // TILE)](*tensors, L, K, N, TILE, TN, num_warps=warps)
 
 
+# As operators, the launches are single nodes to torch.compile, which learns their shapes from the fakes.
+@torch.library.custom_op("ssm_scan::forward", mutates_args=())
+def scan_forward(inputs: list[Tensor]) -> Tensor:
+    y = inputs[0].new_empty(inputs[0].shape)
+    launch(forward_kernel, *(x.contiguous() for x in inputs), y)
+    return y
+
+
+@torch.library.custom_op("ssm_scan::backward", mutates_args=())
+def scan_backward(inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
+    u, A = inputs[0], inputs[2]
+    (batch, L, K), N = u.shape, A.shape[1]
+    du, ddelta, p = (u.new_empty(u.shape, dtype=torch.float32) for _ in range(3))
+    # What programs share leaves them as partial sums, which PyTorch adds up in a fixed order.
+    dA = du.new_empty(batch, K, N)
+    dB, dC = (du.new_empty(batch, -(-K // TILE), L, N) for _ in range(2))
+    launch(backward_kernel, *(x.contiguous() for x in (*inputs, dy)), du, ddelta, dA, dB, dC, p)
+    return [du, ddelta, dA.sum(0), dB.sum(1), dC.sum(1), (dy.float() * u).sum((0, 1))]
+
+
+scan_forward.register_fake(lambda inputs: inputs[0].new_empty(inputs[0].shape))
+scan_backward.register_fake(lambda inputs, dy: [x.new_empty(x.shape, dtype=torch.float32) for x in inputs])
+
+
 class TritonScan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        inputs = tuple(x.contiguous() for x in inputs)
+    def forward(ctx: Any, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor) -> Tensor:
+        inputs = [x.contiguous() for x in (u, delta, A, B, C, D)]  # once, for both directions
         ctx.save_for_backward(*inputs)
-        y = torch.empty_like(inputs[0])
-        launch(forward_kernel, *inputs, y)
-        return y
+        return scan_forward(inputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
-        u, delta, A, B, C, D = ctx.saved_tensors
-        (batch, L, K), N = u.shape, A.shape[1]
-        du, ddelta, p = (torch.empty_like(u, dtype=torch.float32) for _ in range(3))
-        # What programs share leaves them as partial sums, which PyTorch adds up in a fixed order.
-        dA = du.new_empty(batch, K, N)
-        dB, dC = (du.new_empty(batch, -(-K // TILE), L, N) for _ in range(2))
-        launch(backward_kernel, u, delta, A, B, C, D, dy.contiguous(), du, ddelta, dA, dB, dC, p)
-        return du, ddelta, dA.sum(0), dB.sum(1), dC.sum(1), (dy.float() * u).sum((0, 1))
+        return tuple(scan_backward(list(ctx.saved_tensors), dy))
 
 
 def choose_backend(device: torch.device, backend: str = "auto") -> str:
