@@ -27,7 +27,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "quick_gelu": lambda x: F.silu(1.702 * x).div_(1.702),  # x sigmoid(1.702 x), in fewer passes
     "gelu": F.gelu,
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
 }
@@ -61,9 +61,9 @@ class Attention(nn.Module):
         self.heads, self.causal = shape.heads, causal
         self.q, self.k, self.v, self.out = (nn.Linear(shape.width, shape.width) for _ in range(4))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, only: slice = slice(None)) -> Tensor:
         q, k, v = (f(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
-        x = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)  # (b, heads, n, w / heads)
+        x = F.scaled_dot_product_attention(q[:, :, only], k, v, is_causal=self.causal)  # (b, heads, n, d)
         return self.out(x.transpose(1, 2).flatten(2))
 
 
@@ -83,16 +83,22 @@ class Block(nn.Module):
         self.norm1, self.attn = nn.LayerNorm(shape.width, shape.eps), Attention(shape, causal)
         self.norm2, self.mlp = nn.LayerNorm(shape.width, shape.eps), MLP(shape)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attn(self.norm1(x))
+    def forward(self, x: Tensor, only: slice | None = None) -> Tensor:
+        """With `only`, just those tokens come out. Not for causal attention."""
+        x = x + self.attn(self.norm1(x)) if only is None else x[:, only] + self.attn(self.norm1(x), only)
         return x + self.mlp(self.norm2(x))
 
 
 class Tower(nn.Module):
     """Positions, blocks and a final norm. Any of `blocks` can be wrapped or replaced from outside."""
 
+    pooled: slice | None = (
+        None  # the tokens that the pooling reads: in training, the last block makes no more
+    )
+
     def __init__(self, shape: Shape, length: int, causal: bool = False) -> None:
         super().__init__()
+        self.shape = shape
         self.positions = nn.Parameter(torch.zeros(length, shape.width))
         self.blocks = nn.ModuleList(Block(shape, causal) for _ in range(shape.depth))
         self.norm = nn.LayerNorm(shape.width, shape.eps)
@@ -100,8 +106,9 @@ class Tower(nn.Module):
     def forward(self, x: Tensor, pool: Callable[[Tensor], Tensor], layers: bool, start: int = 0) -> Features:
         tokens = []
         for depth, block in enumerate(list(self.blocks)[start:], start + 1):
-            x = block(x)
-            if layers or depth == len(self.blocks):
+            last = depth == len(self.blocks)
+            x = block(x, self.pooled) if last and self.training and type(block) is Block else block(x)
+            if layers or last:
                 tokens.append(pool(x))
         return Features(tokens[-1], torch.stack(tokens, 1))
 
@@ -381,4 +388,6 @@ def load(path: str | Path, activation: str | None = None, merges: str | Path | N
             Tokenizer(Path(merges or file.parent / "merges.txt")),
         )
 
-    return assemble(build, state, file)
+    model = assemble(build, state, file)
+    model.vision.pooled = slice(0, 1)  # the class token
+    return model

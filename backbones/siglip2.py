@@ -120,4 +120,6 @@ def load(path: str | Path, activation: str | None = None, tokenizer: Path | None
             Tokenizer(tokenizer),
         )
 
-    return clip.assemble(build, state, file)
+    model = clip.assemble(build, state, file)
+    model.text.pooled = slice(-1, None)
+    return model
