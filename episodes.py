@@ -12,7 +12,9 @@ import os
 import random
 import unicodedata
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -104,6 +106,22 @@ def load_image(path: Path, size: int) -> Image.Image:
         raise ValueError(
             f"cannot read {path} ({error}): put an 8-bit image there, under the same name"
         ) from None
+
+
+class Loader:
+    """`load_image`, which can read the next episode's files in the background while this one trains."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.ahead = size, ChainMap[Path, Future[Image.Image]]()
+
+    def prefetch(self, paths: Sequence[Path]) -> None:
+        pool = ThreadPoolExecutor(2)
+        futures = {path: pool.submit(load_image, path, self.size) for path in paths}
+        self.ahead = ChainMap(futures, self.ahead.maps[0])  # two episodes' worth, never more
+        pool.shutdown(wait=False)
+
+    def __call__(self, path: Path) -> Image.Image:
+        return self.ahead[path].result() if path in self.ahead else load_image(path, self.size)
 
 
 def views(image: Image.Image, rng: random.Random) -> list[Image.Image]:

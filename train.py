@@ -3,6 +3,7 @@
     python train.py --data eurosat --shots 5                    # the paper's protocol
     python train.py --data eurosat --shots 5 --method lora      # its baseline, on the same episodes
     python train.py --data demo --model siglip2 --preset quick  # minutes on a CPU
+    torchrun --nproc-per-node 8 train.py --data eurosat         # the episodes shared over 8 GPUs
 
 Run a command again to resume it, or with more --episodes to extend it.
 """
@@ -11,14 +12,13 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
-from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from PIL.Image import Image
 from torch import Tensor, nn
 
 import backbones
@@ -26,10 +26,14 @@ import dgso
 import episodes
 import lora
 import vtt
-from clip import ACTIVATIONS, CLIP, Features, Prefix
-from harness import cli, datasets, results
+from clip import ACTIVATIONS, CLIP, Prefix
+from harness import cli, compiler, datasets, results
 from harness.cli import flag
+from harness.learner import Learner, Support, half_type
+from harness.learner import autocast as autocast
 from harness.progress import Progress, cpu_forecast, say
+from harness.team import TEAM, join
+from ssm_scan import choose_backend
 
 TAU = 0.01  # Eq. 1's temperature, on every backbone
 
@@ -73,6 +77,7 @@ class Config:
     out: str | None = flag(None, "the results' folder (default: runs/, then the settings)", path=True)
     device: str = flag("auto", "cpu, cuda, cuda:1, ...")
     scan: str = flag("auto", "the scan's backend", choices=("auto", "triton", "torch"))
+    compile: bool = flag(False, "compile the step, once a run; on a GPU, with CUDA graphs")
 
     def __post_init__(self) -> None:
         cli.check(self)
@@ -92,77 +97,7 @@ def configure(preset: str = "paper", **flags: Any) -> Config:
     return Config(**(rates | PRESETS[preset] | flags))
 
 
-def half_type(device: torch.device) -> torch.dtype | None:
-    """Mixed precision is for GPUs only: bfloat16, or float16 on cards without it."""
-    if device.type != "cuda":
-        return None
-    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-
-
-def autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, half_type(device), enabled=half_type(device) is not None)
-
-
 # ---- A method has three parts: a learner, an auxiliary loss and a classifier ----
-
-
-class Support(NamedTuple):
-    views: Prefix  # five an image, through the blocks that the learner leaves alone
-    labels: Tensor  # (views,)
-
-
-class Learner:
-    """Owns what is tuned, and gives image and text features. This base tunes nothing: it is zero-shot."""
-
-    frozen_blocks = 0  # the lowest vision blocks, which run once a view and not once a step
-
-    def __init__(self, model: CLIP, config: Config) -> None:
-        self.model, self.config = model, config
-        # One at a time, so that a cached feature does not depend on the episode that first needed it.
-        self.frozen_text = cache(lambda prompt: model.encode_text(model.tokenize([prompt])).layers)
-        self.frozen_image = cache(lambda path: self.encode_files([path]))
-
-    def parameters(self) -> list[nn.Parameter]:
-        return []
-
-    def optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), self.config.lr, weight_decay=self.config.weight_decay)
-
-    def reset(self, prompts: list[str]) -> None:
-        """Begin an episode with these classes."""
-        self.class_layers = torch.cat([self.frozen_text(prompt) for prompt in prompts])  # (ways, l, e)
-
-    def encode_text(self) -> Features:
-        """The classes' features. A learner that changes the text tower computes them here instead."""
-        return Features(self.class_layers[:, -1], self.class_layers)
-
-    def encode_image(self, images: Tensor | Prefix, layers: bool) -> Features:
-        return self.model.encode_image(images, layers)
-
-    def pixels(self, images: Sequence[Image]) -> Tensor:
-        return episodes.to_tensor(images, self.model.mean, self.model.std).to(self.model.device)
-
-    @torch.no_grad()
-    def support(self, paths: Sequence[Path], labels: Sequence[int], rng: random.Random) -> Support:
-        parts = []
-        for path in paths:
-            views = episodes.views(episodes.load_image(path, self.model.image_size), rng)
-            with autocast(self.model.device):
-                parts.append(self.model.prefix(self.pixels(views), self.frozen_blocks))
-        views_labels = torch.tensor(labels, device=self.model.device).repeat_interleave(episodes.VIEWS)
-        return Support(Prefix(*map(torch.cat, zip(*parts, strict=True))), views_labels)
-
-    @torch.no_grad()
-    def encode_files(self, paths: Sequence[Path]) -> Tensor:
-        images = self.pixels([episodes.load_image(path, self.model.image_size) for path in paths])
-        with autocast(self.model.device):
-            return self.encode_image(images, layers=False).final
-
-    def encode_queries(self, paths: Sequence[Path]) -> Tensor:
-        if not self.parameters():  # nothing changes, so once an image serves the whole run
-            return torch.cat([self.frozen_image(path) for path in paths])
-        size = self.config.batch_size
-        return torch.cat([self.encode_files(paths[i : i + size]) for i in range(0, len(paths), size)])
 
 
 class LoRALearner(Learner):
@@ -189,12 +124,17 @@ def vtt_loss(model: CLIP, config: Config) -> nn.Module:
 
     absorb = vtt.absorbing_prompt(config.template, model.tokenize, model.text.words, encode)
     depth = min(len(model.vision.blocks), len(model.text.blocks))
-    fusion = vtt.Fusion(model.embed_dim, depth, config.scan) if config.fusion else None
+    scan = choose_backend(model.device, config.scan) if config.compile else config.scan  # not inside a graph
+    fusion = vtt.Fusion(model.embed_dim, depth, scan) if config.fusion else None
     return vtt.VtT(fusion, absorb, model.embed_dim, model.text.words.embedding_dim)
 
 
 def logits(image: Tensor, text: Tensor) -> Tensor:
     return F.normalize(image.float(), dim=-1) @ F.normalize(text.float(), dim=-1).T / TAU  # Eq. 1: (b, ways)
+
+
+def accuracy(scores: Tensor, labels: Tensor) -> float:
+    return 100 * int((scores.argmax(1) == labels).sum()) / len(labels)
 
 
 def nearest_text(
@@ -210,6 +150,7 @@ class Method:
     learner: Callable[[CLIP, Config], Learner]  # built once a run
     auxiliary: Callable[[CLIP, Config], nn.Module] | None = None  # built anew in every episode
     classifier: Callable[[Learner, nn.Module | None, Support | None, Tensor], Tensor] = nearest_text
+    measure: Callable[[Learner, Tensor, Tensor], dict[str, Any]] | None = None  # more fields for the record
 
 
 METHODS = {
@@ -229,6 +170,33 @@ class Step(NamedTuple):
     cosines: Tensor | None  # Eq. 16, one a tuned tensor
 
 
+def gradients(
+    learner: Learner,
+    auxiliary: nn.Module | None,
+    batch: Support,
+    parameters: list[nn.Parameter],
+    half: torch.dtype | None,
+    scale: Tensor,
+) -> tuple[Any, ...]:
+    """All of a step but the update: G_final for `parameters`, of which the learner's come first; L_ce; L_VtT;
+    and the cosines. It never reads a value back, so --compile can make it a single graph."""
+    config, tuned = learner.config, [p for p in learner.parameters() if p.requires_grad]
+    with torch.autocast(batch.labels.device.type, half, enabled=True) if half else nullcontext():
+        image, text = learner.encode_image(batch.views, layers=auxiliary is not None), learner.encode_text()
+        loss_vtt = None if auxiliary is None else auxiliary(image.layers, text.layers[batch.labels])  # Eq. 14
+    loss_ce = F.cross_entropy(logits(image.final, text.final), batch.labels)  # Eq. 2
+    loss = loss_ce if loss_vtt is None else loss_ce + config.beta * loss_vtt  # Eq. 15, 20
+
+    # `scale` is 1 except in float16. On both losses alike, it changes neither the cosines nor the projection.
+    project, cosines = loss_vtt is not None and config.dgso, None
+    g_ce = torch.autograd.grad(scale * loss_ce, tuned, retain_graph=True) if project else ()
+    g = list(torch.autograd.grad(scale * loss, parameters, allow_unused=True))  # G_comb
+    if project:  # the auxiliary module takes G_comb as it is
+        g[: len(tuned)], cosines = dgso.project(g_ce, g[: len(tuned)])  # Eq. 16, 17
+    g_final = [x if x is None else x.contiguous() for x in g]  # as a fused optimizer needs them
+    return g_final, loss_ce.detach(), None if loss_vtt is None else loss_vtt.detach(), cosines
+
+
 def fit(
     learner: Learner,
     auxiliary: nn.Module | None,
@@ -237,41 +205,24 @@ def fit(
     on_step: Callable[[Step], None] | None = None,
 ) -> int | None:
     """Tune the learner. Returns the last step that used the auxiliary loss, if the stop rule ended it."""
-    config, device, tuned = learner.config, learner.model.device, learner.parameters()
-    optimizer = learner.optimizer()
+    config, device, optimizer = learner.config, learner.model.device, learner.optimizer()
     if auxiliary is not None:
         optimizer.add_param_group({"params": list(auxiliary.parameters()), "lr": config.fusion_lr})
     rates = [group["lr"] for group in optimizer.param_groups]
-    # For float16 only. Scaling both losses alike changes neither the cosines nor the projection.
-    scaler = torch.amp.GradScaler(device.type, enabled=half_type(device) == torch.float16)
-    rule, stop_step = dgso.StopRule(config.window), None
+    updated = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    parameters = list(dict.fromkeys([*(p for p in learner.parameters() if p.requires_grad), *updated]))
+    half, one = half_type(device), torch.ones((), device=device)
+    scaler = torch.amp.GradScaler(device.type, enabled=half == torch.float16)
+    compute = compiler.compiled(gradients, device) if config.compile else gradients
+    rule, stop_step, losses = dgso.StopRule(config.window), None, []
     learner.model.train()
 
     order = episodes.batches(len(support.labels), config.batch_size, config.steps, rng).to(device)
-    for step, batch in enumerate(order, 1):
-        views, labels = Prefix(*(x[batch] for x in support.views)), support.labels[batch]
-        with autocast(device):
-            image, text = learner.encode_image(views, layers=auxiliary is not None), learner.encode_text()
-            loss_vtt = None if auxiliary is None else auxiliary(image.layers, text.layers[labels])  # Eq. 14
-        loss_ce = F.cross_entropy(logits(image.final, text.final), labels)  # Eq. 2
-        loss = loss_ce if loss_vtt is None else loss_ce + config.beta * loss_vtt  # Eq. 15, 20
-        if not loss.isfinite():
-            raise FloatingPointError(
-                f"the loss is not finite ({loss:.3g}) at step {step}; lower --lr or --fusion-lr"
-            )
-
-        cosines = None
-        if auxiliary is not None and config.dgso:
-            g_ce = torch.autograd.grad(scaler.scale(loss_ce), tuned, retain_graph=True)
-            scaler.scale(loss).backward()  # G_comb, which the auxiliary module takes as it is
-            g_final, cosines = dgso.project(g_ce, [cast(Tensor, p.grad) for p in tuned])  # Eq. 16, 17
-            for p, g in zip(tuned, g_final, strict=True):
-                p.grad = g
-            if config.stop and rule.update(cosines.mean().item()):  # Eq. 18-20
-                auxiliary, stop_step = None, step
-        else:
-            scaler.scale(loss).backward()
-
+    for step, rows in enumerate(order, 1):
+        batch = Support(Prefix(*(x[rows] for x in support.views)), support.labels[rows])
+        g_final, *values = compute(learner, auxiliary, batch, parameters, half, scaler.scale(one))
+        for p, g in zip(parameters, g_final, strict=True):
+            p.grad = g
         # The release's cosine schedule spans 8 times the steps that it takes, so the rates hardly fall.
         decay = (1 + math.cos(math.pi * (step - 1) / (8 * config.steps))) / 2
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
@@ -279,11 +230,30 @@ def fit(
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+
+        report = Step(step, *(x if x is None else x.clone() for x in values))  # a CUDA graph reuses its own
+        if report.cosines is not None and config.stop and rule.observe(report.cosines.mean()):  # Eq. 18-20
+            auxiliary, stop_step = None, step
+        losses.append(report.loss_ce if report.loss_vtt is None else report.loss_ce + report.loss_vtt)
+        if step % 25 == 0 or step == config.steps:  # not every step, since reading a loss stalls a GPU
+            check_finite(losses)
         if on_step:
-            on_step(Step(step, loss_ce.detach(), None if loss_vtt is None else loss_vtt.detach(), cosines))
+            on_step(report)
 
     learner.model.eval()
     return stop_step
+
+
+def check_finite(losses: list[Tensor]) -> None:
+    for step, loss in enumerate(torch.stack(losses).tolist(), 1):
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"the loss is not finite ({loss}) at step {step}; lower --lr or --fusion-lr"
+            )
+
+
+def draw(dataset: datasets.Dataset, config: Config, index: int) -> episodes.Episode:
+    return episodes.sample(dataset.classes, config.ways, config.shots, config.queries, config.seed, index)
 
 
 def run_episode(
@@ -294,9 +264,12 @@ def run_episode(
     on_step: Callable[[Step], None] | None = None,
 ) -> results.Record:
     config, model, start = learner.config, learner.model, time.perf_counter()
-    episode = episodes.sample(dataset.classes, config.ways, config.shots, config.queries, config.seed, index)
+    episode = draw(dataset, config, index)
     torch.manual_seed(episode.seed)
     auxiliary = method.auxiliary(model, config).to(model.device) if method.auxiliary else None
+    if auxiliary is not None and config.compile:  # a graph is tied to one module's memory: refill that one
+        fresh, auxiliary = auxiliary, learner.auxiliaries.setdefault(method.name, auxiliary)
+        auxiliary.load_state_dict(fresh.state_dict())
     # Seeded again, so that LoRA starts and drops out alike with or without an auxiliary loss.
     torch.manual_seed(episode.seed + 1)
     learner.reset([dataset.prompt(name, config.template) for name in episode.classes])
@@ -309,45 +282,47 @@ def run_episode(
     with torch.no_grad():
         queries = learner.encode_queries([dataset.root / path for path in episode.query])
         scores = method.classifier(learner, auxiliary, support, queries)  # (queries, ways)
+        labels = torch.tensor(episode.query_labels, device=model.device)
+        measured = method.measure(learner, queries, labels) if method.measure else {}
     if not scores.isfinite().all():
         raise FloatingPointError(f"episode {index}'s scores are not finite; check the weights, or lower --lr")
 
-    predictions = scores.argmax(1).cpu()
     return {
         "episode": index,
         "classes": episode.classes,
         "support": episode.support,
         "query": episode.query,
-        "predictions": [episode.classes[label] for label in predictions],
-        "accuracy": 100 * int((predictions == torch.tensor(episode.query_labels)).sum()) / len(predictions),
+        "predictions": [episode.classes[label] for label in scores.argmax(1).tolist()],
+        "accuracy": accuracy(scores, labels),
         "stop_step": stop_step,
         "seconds": round(time.perf_counter() - start, 3),
-    }
+    } | measured
 
 
 def run(config: Config, method: Method | None = None) -> dict[str, Any]:
     """Run the episodes that the results folder lacks, and return the summary. `method` replaces --method."""
-    method = method or METHODS[config.method]
-    device = cli.find_device(config.device)
+    method, team = method or METHODS[config.method], TEAM.get()
+    device = cli.find_device(config.device, team.local_rank)
     scan = cli.find_scan(device, config.scan)
-    dataset = datasets.load(config.data, config.data_root, config.names)
-    dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
-    identity = {
-        "data": dataset.fingerprint(),
-        "names": dataset.names,
-        "model": backbones.fingerprint(config.model),
-    }
-    store = results.Results(asdict(config) | {"method": method.name}, identity)
-    say(f"{method.name} with {config.model} on {device}; scan backend: {scan}; results: {store.folder}")
+    with team.leader_first():  # so that one worker downloads, and makes the folder
+        dataset = datasets.load(config.data, config.data_root, config.names)
+        dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
+        identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
+        store = results.Results(asdict(config) | {"method": method.name}, identity, team)
+        say(f"{method.name} with {config.model} on {device}; scan backend: {scan}; results: {store.folder}")
+        if pending := store.pending():
+            if device.type == "cpu":
+                say(cpu_forecast(config, len(pending), dataset.size))
+            model = backbones.load(config.model, config.activation).to(device)
 
-    if pending := store.pending():
-        if device.type == "cpu":
-            say(cpu_forecast(config, len(pending), dataset.size))
-        model = backbones.load(config.model, config.activation).to(device)
+    if pending:
         dataset.check_prompts(config.template, model.tokenize)
         learner = method.learner(model, config)
-        with Progress(config.episodes, config.steps, store.accuracies()) as progress:
-            for index in pending:
+        with Progress(len(store.share), config.steps, store.accuracies(store.share)) as progress:
+            for index, following in zip_longest(pending, pending[1:]):
+                if following is not None and learner.parameters():  # zero-shot reads a file once a run
+                    ahead = draw(dataset, config, following)
+                    learner.images.prefetch([dataset.root / path for path in ahead.support + ahead.query])
                 record = run_episode(method, learner, dataset, index, lambda step: progress.step(step.number))
                 store.append(record)
                 progress.episode(record["accuracy"])
@@ -355,9 +330,9 @@ def run(config: Config, method: Method | None = None) -> dict[str, Any]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with cli.plain_errors():
+    with cli.plain_errors(), join():
         summary = run(configure(**cli.parse(Config, list(PRESETS), __doc__, argv)))
-        print(results.headline(summary))
+        cli.answer(results.headline(summary))
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def absorbing_prompt(
     """Eq. 11-13 as a function from absorb tokens A (b, w) to A' (b, e). `encode` takes ids and embeddings."""
     ids, other = tokenize([template.replace("{}", word) for word in "xy"])  # Eq. 11: (n,) each
     slot = ids != other  # found, not fixed at 5: SigLIP 2 has no start token
-    if slot.sum() != 1:
+    if not slot.is_meta and slot.sum() != 1:
         raise ValueError(f"the {{}} in the template {template!r} must stand as a word of its own")
 
     def absorb(A: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, get_args
 
 import torch
 
+from harness.team import TEAM
 from ssm_scan import choose_backend, selective_scan
 
 T = TypeVar("T")
@@ -37,9 +38,13 @@ def check(config: Any) -> None:
 
 
 def parse(
-    config: type, presets: Sequence[str], description: str, argv: Sequence[str] | None
+    config: type,
+    presets: Sequence[str],
+    description: str,
+    argv: Sequence[str] | None,
+    defaults: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Only the flags that were given, so that they can override a preset."""
+    """Only the flags that were given, so that they can override a preset. `defaults` correct the help."""
     parser = argparse.ArgumentParser(
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -49,7 +54,8 @@ def parse(
     parser.add_argument("--preset", choices=presets, help=f"other flags override it (default: {presets[0]})")
     for item in fields(config):
         name, choices = "--" + item.name.replace("_", "-"), item.metadata.get("choices")
-        text = item.metadata["help"] + ("" if item.default is None else f" (default: {item.default})")
+        default = (defaults or {}).get(item.name, item.default)
+        text = item.metadata["help"] + ("" if default is None else f" (default: {default})")
         if item.type is bool:
             parser.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
         else:
@@ -61,9 +67,12 @@ def parse(
     return given | {name: expanduser(given[name]) for name in paths}  # a shell leaves --flag=~/x as it is
 
 
-def find_device(name: str) -> torch.device:
+def find_device(name: str, local_rank: int | None = None) -> torch.device:
     try:
         device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        if device == torch.device("cuda") and local_rank is not None:
+            device = torch.device(name := f"cuda:{local_rank}")
+            torch.cuda.set_device(device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # each is how some torch build says no
         raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]:.200}") from None
@@ -79,6 +88,12 @@ def find_scan(device: torch.device, backend: str) -> str:
         except Exception as error:
             raise ValueError(f"the Triton scan cannot run here, so pass --scan torch: {error}") from error
     return backend
+
+
+def answer(text: str) -> None:
+    """A command's result: on standard output, and once however many workers there are."""
+    if TEAM.get().rank == 0:
+        print(text, flush=True)
 
 
 @contextmanager

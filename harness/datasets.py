@@ -7,13 +7,14 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from episodes import read_folders
 from harness import layouts
 from harness.download import DownloadError, HubFile, download
-from harness.files import unpack
+from harness.files import filled, unpack
 from harness.progress import say
 from harness.tables import read_names
 
@@ -135,6 +136,10 @@ class Dataset:
             digest.update((self.root / paths[0]).read_bytes())
         return digest.hexdigest()
 
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run compares, in place of paths."""
+        return {"data": self.fingerprint(), "names": self.names}
+
 
 def readable(folder: str) -> str:
     """Tomato___Late_blight reads "Tomato Late blight", and AnnualCrop "Annual Crop"."""
@@ -154,11 +159,14 @@ def identify(data: str) -> str | None:
 def read_benchmark(name: str, folder: Path) -> layouts.Classes:
     benchmark = BENCHMARKS[name]
     advice = f"Get {benchmark.source} and unpack it into {folder.absolute()}, or change --data-root."
-    if benchmark.fetch and not (folder.is_dir() and any(folder.iterdir())):
+    if benchmark.fetch and not filled(folder):
         try:
             benchmark.fetch(folder.resolve())
         except DownloadError as error:
             raise DownloadError(f"{error}\n{advice}") from None
+        except OSError:
+            if not filled(folder):  # else another process was quicker, and a folder only appears whole
+                raise
     if not (classes := folder.is_dir() and benchmark.read(folder)):
         raise FileNotFoundError(
             f"no {name} here: looked for {benchmark.looks_for} in {folder} and below.\n{advice}"

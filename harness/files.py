@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def filled(folder: Path) -> bool:
+    return folder.is_dir() and any(folder.iterdir())
+
+
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a path to make a file or folder at. It becomes `target` only if the block succeeds."""

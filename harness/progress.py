@@ -9,10 +9,12 @@ from typing import Any, Self
 import torch
 
 from episodes import VIEWS
+from harness.team import TEAM
 
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def say(text: str, end: str = "\n") -> None:
+    if TEAM.get().rank == 0:
+        print(text, end=end, file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:
@@ -61,7 +63,7 @@ class StatusLine:
     def show(self, text: str, keep: bool = False) -> None:
         if sys.stderr.isatty():
             width = shutil.get_terminal_size().columns - 1
-            print(f"\r{text[:width]:{width}}", end="", file=sys.stderr, flush=True)
+            say(f"\r{text[:width]:{width}}", end="")
             self.open = True
         elif keep or time.monotonic() - self.shown > 20:
             self.shown = time.monotonic()
@@ -76,6 +78,8 @@ class Progress(StatusLine):
         self.total, self.steps, self.accuracies = total, steps, accuracies
         self.ends = deque([time.monotonic()], maxlen=5)  # of this process's latest episodes
         self.first_step = 0.0
+        if TEAM.get().size > 1:
+            say(f"{TEAM.get().size} workers share the episodes; the progress shown is worker 0's")
 
     def step(self, step: int) -> None:
         if step == 1:  # time from here: preparing the views can take as long as many steps

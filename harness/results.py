@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import statistics
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -15,9 +16,11 @@ from typing import Any
 import torch
 
 from harness.files import atomic
+from harness.team import ALONE, Team
 
 FORMAT = 1  # of the folder as a whole
-NOT_SETTINGS = ("episodes", "data_root", "out", "device", "scan")  # free to change on resuming
+NOT_SETTINGS = ("episodes", "data_root", "out", "device", "scan", "compile")  # free to change on resuming
+SHARED = "every node needs the same data and model, and an --out on a disk that all share"
 Record = dict[str, Any]
 
 
@@ -96,15 +99,22 @@ def headline(summary: dict[str, Any]) -> str:
 
 
 class Results:
-    """The run that `config` asks for, new or resumed. `identity` replaces its paths by what they lead to."""
+    """The run that `config` asks for, new or resumed. `identity` replaces its paths by what they lead to.
 
-    def __init__(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
+    Each worker of a team owns every so-many-th episode, skips those in any file, and appends to its own.
+    """
+
+    def __init__(self, config: dict[str, Any], identity: dict[str, Any], team: Team = ALONE) -> None:
         settings = {key: value for key, value in config.items() if key not in NOT_SETTINGS} | identity
         folder = Path(config["out"]) if config["out"] else default_folder(config, settings)
         self.config, self.settings, self.episodes = config, settings, config["episodes"]
-        self.folder, self.file, self.ran = folder, folder / "episodes.jsonl", False
+        self.folder, self.team, self.share = folder, team, range(team.rank, self.episodes, team.size)
+        self.file = folder / (f"episodes-{team.rank}.jsonl" if team.rank else "episodes.jsonl")
         self.records = read_records(folder)
-        if self.records:
+        self.ran = team.size > 1 and not self.records.keys() >= set(range(self.episodes))
+        if team.rank > 0 and not (folder / "settings.json").exists():
+            raise ValueError(f"worker {team.rank} does not see worker 0's run in {folder}: {SHARED}")
+        if self.records or team.rank > 0:
             check_settings(folder, settings)
         else:  # nothing to mix with, so a run that failed at once can be retried with other settings
             if (folder / "settings.json").exists() or (folder / "summary.json").exists():
@@ -114,10 +124,11 @@ class Results:
             os.truncate(self.file, self.file.read_bytes().rfind(b"\n") + 1)
 
     def pending(self) -> list[int]:
-        return [index for index in range(self.episodes) if index not in self.records]
+        return [index for index in self.share if index not in self.records]
 
-    def accuracies(self) -> list[float]:
-        return [record["accuracy"] for index, record in sorted(self.records.items()) if index < self.episodes]
+    def accuracies(self, indices: Iterable[int] | None = None) -> list[float]:
+        indices = range(self.episodes) if indices is None else indices
+        return [self.records[index]["accuracy"] for index in indices if index in self.records]
 
     def append(self, record: Record) -> None:
         check_settings(self.folder, self.settings)  # another run may have taken the folder while it was empty
@@ -128,6 +139,13 @@ class Results:
         self.records[record["episode"]], self.ran = record, True
 
     def summarise(self, device: torch.device, scan_backend: str) -> dict[str, Any]:
+        if self.team.size > 1:
+            self.team.wait()
+            self.records = read_records(self.folder)
+            if missing := self.episodes - len(self.accuracies()):
+                raise ValueError(
+                    f"{missing} of the other workers' episodes are not in {self.folder}: {SHARED}"
+                )
         values, file = self.accuracies(), self.folder / "summary.json"
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
         machine = {"versions": versions(), "device": name, "scan_backend": scan_backend}
@@ -136,5 +154,6 @@ class Results:
                 machine = {key: json.loads(file.read_bytes())[key] for key in machine}
         figures = {"accuracy": statistics.fmean(values), "ci95": interval(values), "episodes": len(values)}
         summary = {"format": FORMAT, **figures, "config": self.config, **machine}
-        write_json(file, summary)
-        return summary
+        if self.team.rank == 0:
+            write_json(file, summary)
+        return summary | {"folder": str(self.folder)}

@@ -1,0 +1,91 @@
+"""The base of every learner: from files and prompts to features, with whatever is frozen computed once."""
+
+import random
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+import episodes
+from clip import CLIP, Features, Prefix
+
+if TYPE_CHECKING:
+    from train import Config
+
+
+def half_type(device: torch.device) -> torch.dtype | None:
+    """Mixed precision is for GPUs only: bfloat16, or float16 on cards without it."""
+    if device.type != "cuda":
+        return None
+    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
+def autocast(device: torch.device) -> torch.autocast:
+    kind = "cpu" if device.type == "meta" else device.type
+    return torch.autocast(kind, half_type(device), enabled=half_type(device) is not None)
+
+
+class Support(NamedTuple):
+    views: Prefix  # five an image, through the blocks that the learner leaves alone
+    labels: Tensor  # (views,)
+
+
+class Learner:
+    """Owns what is tuned, and gives image and text features. This base tunes nothing: it is zero-shot."""
+
+    frozen_blocks = 0  # the lowest vision blocks, which run once a view and not once a step
+
+    def __init__(self, model: CLIP, config: "Config") -> None:
+        self.model, self.config, self.images = model, config, episodes.Loader(model.image_size)
+        self.auxiliaries: dict[str, nn.Module] = {}  # by method, under --compile
+        # One at a time, so that a cached feature does not depend on the episode that first needed it.
+        self.frozen_text = cache(lambda prompt: model.encode_text(model.tokenize([prompt])).layers)
+        self.frozen_image = cache(lambda path: self.encode_files([path]))
+
+    def parameters(self) -> list[nn.Parameter]:
+        return []
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        config, fused = self.config, self.model.device.type in ("cpu", "cuda")
+        return torch.optim.AdamW(self.parameters(), config.lr, weight_decay=config.weight_decay, fused=fused)
+
+    def reset(self, prompts: list[str]) -> None:
+        """Begin an episode with these classes."""
+        self.prompts = prompts
+        self.class_layers = torch.cat([self.frozen_text(prompt) for prompt in prompts])  # (ways, l, e)
+
+    def encode_text(self) -> Features:
+        """The classes' features. A learner that changes the text tower computes them here instead."""
+        return Features(self.class_layers[:, -1], self.class_layers)
+
+    def encode_image(self, images: Tensor | Prefix, layers: bool) -> Features:
+        return self.model.encode_image(images, layers)
+
+    def pixels(self, images: Sequence[Image]) -> Tensor:
+        return episodes.to_tensor(images, self.model.mean, self.model.std).to(self.model.device)
+
+    @torch.no_grad()
+    def support(self, paths: Sequence[Path], labels: Sequence[int], rng: random.Random) -> Support:
+        parts = []
+        for path in paths:
+            views = episodes.views(self.images(path), rng)
+            with autocast(self.model.device):
+                parts.append(self.model.prefix(self.pixels(views), self.frozen_blocks))
+        views_labels = torch.tensor(labels, device=self.model.device).repeat_interleave(episodes.VIEWS)
+        return Support(Prefix(*map(torch.cat, zip(*parts, strict=True))), views_labels)
+
+    @torch.no_grad()
+    def encode_files(self, paths: Sequence[Path]) -> Tensor:
+        images = self.pixels([self.images(path) for path in paths])
+        with autocast(self.model.device):
+            return self.encode_image(images, layers=False).final
+
+    def encode_queries(self, paths: Sequence[Path]) -> Tensor:
+        if not self.parameters():  # nothing changes, so once an image serves the whole run
+            return torch.cat([self.frozen_image(path) for path in paths])
+        size = self.config.batch_size
+        return torch.cat([self.encode_files(paths[i : i + size]) for i in range(0, len(paths), size)])
