@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/.run
 	$(BIN)/python train.py --data demo --model siglip2 --preset quick --episodes 1
 
 test: .venv/.dev
 	$(BIN)/python -m pytest
+
+gpu: .venv/.dev
+	timeout 470 $(BIN)/python -m experiments.bench gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,64 @@
+"""The way back: a CLIP or SigLIP 2 in transformers' names, as a checkpoint that it and we both load."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+import clip
+from backbones import siglip2
+
+
+def their_name(name: str) -> str:
+    """transformers' name for a module or tensor that CLIP has, or SigLIP 2 has alike."""
+    for ours, _, theirs in clip.NAMES:
+        name = f".{name}.".replace(f".{ours}.", f".{theirs}.")[1:-1]
+    return name
+
+
+def their_weights(model: clip.CLIP) -> dict[str, Tensor]:
+    state = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
+    weights = {"logit_scale": torch.tensor(100.0).log()}  # Eq. 1's, so that their logits are ours
+    if isinstance(model, siglip2.SigLIP2):
+        weights = {"logit_scale": weights["logit_scale"][None], "logit_bias": torch.zeros(1)}
+        for kind in ("weight", "bias"):
+            fused = torch.cat([state.pop(f"vision.head.attn.{x}.{kind}") for x in "qkv"])
+            weights[f"vision_model.head.attention.in_proj_{kind}"] = fused
+            weights[f"vision_model.head.attention.out_proj.{kind}"] = state.pop(
+                f"vision.head.attn.out.{kind}"
+            )
+            weights[f"vision_model.head.layernorm.{kind}"] = state.pop(f"vision.head.norm.{kind}")
+            weights[f"text_model.head.{kind}"] = state.pop(f"text.projection.{kind}")
+    return weights | {their_name(key).replace("vision.", "vision_model."): x for key, x in state.items()}
+
+
+def their_config(model: clip.CLIP) -> dict[str, Any]:
+    vision, text = (
+        {
+            "hidden_size": tower.shape.width,
+            "intermediate_size": tower.shape.hidden,
+            "num_hidden_layers": tower.shape.depth,
+            "num_attention_heads": tower.shape.heads,
+            "hidden_act": tower.shape.activation,
+            "layer_norm_eps": tower.shape.eps,
+        }
+        for tower in (model.vision, model.text)
+    )
+    vision |= {"image_size": model.image_size, "patch_size": model.vision.patches.stride[0]}
+    text |= {"vocab_size": len(model.text.words.weight), "max_position_embeddings": len(model.text.positions)}
+    if isinstance(model, siglip2.SigLIP2):
+        text |= {"projection_size": model.embed_dim, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
+        family: dict[str, Any] = {"model_type": "siglip", "architectures": ["SiglipModel"]}
+    else:
+        family = {"model_type": "clip", "architectures": ["CLIPModel"], "projection_dim": model.embed_dim}
+    return family | {"vision_config": vision, "text_config": text}
+
+
+def save(model: clip.CLIP, folder: Path) -> None:
+    """Write model.safetensors and config.json. Any LoRA must have been merged."""
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(their_weights(model), folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(their_config(model), indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""Commands built on train.py. Run each as `python -m experiments.NAME`."""

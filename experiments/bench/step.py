@@ -1,0 +1,125 @@
+"""One training step: its matrix work, and its time against the baseline."""
+
+import copy
+import random
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+import backbones
+import lora
+import train
+import vtt
+from clip import CLIP
+from experiments.bench.baseline import Baseline
+from experiments.bench.measure import agree, clock, race
+from experiments.bench.models import write_random
+from harness.cli import answer
+from harness.compiler import compiled
+
+PROMPTS = [f"a photo of a {name}." for name in ("forest", "river", "highway", "pasture", "lake")]
+
+
+def load(path: str, device: torch.device, repeat: int) -> CLIP:
+    """With each block `repeat` times over: where only shapes matter, one block on disk is enough."""
+    model = backbones.load(path).to(device)
+    for tower in (model.vision, model.text):
+        tower.blocks.extend([copy.deepcopy(block) for block in tower.blocks for _ in range(repeat - 1)])
+    return model
+
+
+class Case:
+    """A learner in mid-episode, a VtT module and one batch."""
+
+    def __init__(self, model: str, device: torch.device, repeat: int = 1, **flags: Any) -> None:
+        torch.manual_seed(0)
+        config = train.Config(model=model, stop=False, **flags)  # so that every step has L_VtT
+        self.learner = learner = train.LoRALearner(load(model, device, repeat), config)
+        self.module = cast(vtt.VtT, train.vtt_loss(learner.model, config).to(device))
+        learner.reset(PROMPTS)
+        for adapter in lora.adapters(learner.model.train()).values():
+            torch.nn.init.normal_(adapter.B, std=0.01)  # at zero, no A would have a gradient
+        size = learner.model.image_size
+        self.pixels = torch.randn(config.batch_size, 3, size, size, device=device)
+        self.labels = torch.arange(config.batch_size, device=device) % len(PROMPTS)
+        with train.autocast(device):
+            self.batch = train.Support(learner.model.prefix(self.pixels), self.labels)
+
+    def gradients(self, with_vtt: bool = True, compile: bool = False, scale: float = 1) -> list[Tensor]:
+        """L_ce, then with the VtT module L_VtT and the cosines, then the gradients that the update takes."""
+        device, module = self.labels.device, self.module if with_vtt else None
+        parameters = self.learner.parameters() + (list(self.module.parameters()) if with_vtt else [])
+        compute = compiled(train.gradients, device) if compile else train.gradients
+        half, factor = train.half_type(device), torch.tensor(float(scale), device=device)
+        g_final, *values = compute(self.learner, module, self.batch, parameters, half, factor)
+        return [x.clone() for x in values if x is not None] + [g / scale for g in g_final if g is not None]
+
+
+def count(work: Any) -> float:
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops() / 1e12
+
+
+def flops(models: list[str], batch_size: int) -> None:
+    """Counted on the meta device, where attention is plain products and so is counted too."""
+    answer(f"\nTFLOP of matrix work, batch {batch_size}")
+    answer("| | With L_VtT | Its floor | Without | Its floor |\n|---|---|---|---|---|")
+    for name in models:
+        with TemporaryDirectory() as folder:
+            path, meta = write_random(name, Path(folder), depth=1), torch.device("meta")
+            case, plain = Case(path, meta, repeat=12, batch_size=batch_size), load(path, meta, repeat=12)
+        image = count(partial(plain.encode_image, case.pixels, layers=False))
+        text = count(partial(plain.encode_text, plain.tokenize(PROMPTS[:1] * batch_size), layers=False))
+        on, off = (count(partial(case.gradients, with_vtt)) for with_vtt in (True, False))
+        answer(f"| {name} | {on:.3f} | {3 * image + 2 * text:.3f} | {off:.3f} | {2 * image:.3f} |")
+
+
+def check(case: Case, compile: bool) -> None:
+    """Both losses, the cosines and every final gradient, against the baseline's. Dropout must be off."""
+    baseline, half = Baseline(case.learner, case.module, PROMPTS), train.half_type(case.labels.device)
+    scale = 256 if half == torch.float16 else 1
+    baseline.scaler = torch.amp.GradScaler("cuda", scale, enabled=scale > 1)
+    loss_ce, loss_vtt, g_ce, g_comb = baseline.gradients(case.pixels, case.labels)
+    cosines = baseline.project(g_ce, g_comb)
+    g_final = [cast(Tensor, p.grad) / scale for p in [*baseline.tuned, *baseline.module.parameters()]]
+    # L_VtT and a cosine can be near zero, so they are compared as distances from -1.
+    theirs, tolerance = [loss_ce, loss_vtt + 1, cosines + 1, *g_final], 0.2 if half else 1e-3
+    for _ in range(3 if compile else 1):  # a CUDA graph is warmed up, recorded, and only then replayed
+        ours = case.gradients(compile=compile, scale=scale)
+    ours[1:3] = ours[1] + 1, ours[2] + 1
+    agree(f"{'compiled' if compile else 'eager'} step against the baseline", ours, theirs, tolerance)
+
+
+def compare(name: str, device: torch.device, batch_size: int, rounds: int, compile: bool) -> None:
+    answer(f"\nA step with L_VtT, {name}'s shape, batch {batch_size}, {train.half_type(device) or 'float32'}")
+    each = 50 if device.type == "cuda" else 1
+    with TemporaryDirectory() as folder:
+        path = write_random(name, Path(folder, "full"))
+        check(Case(path, device, batch_size=5, dropout=0.0), compile=False)
+        if compile:  # two blocks a tower, since compiling twelve a second time takes minutes
+            shallow = write_random(name, Path(folder, "shallow"), depth=2)
+            check(Case(shallow, device, batch_size=5, dropout=0.0, compile=True), compile=True)
+            torch.compiler.reset()
+
+        case = Case(path, device, batch_size=batch_size, steps=each, compile=compile)
+        baseline = Baseline(case.learner, case.module, PROMPTS)
+        contenders = {"transformers + peft": partial(baseline.steps, case.pixels, case.labels, each)}
+        for on in [False, True] if compile else [False]:
+            learner = copy.copy(case.learner)
+            learner.config = replace(learner.config, compile=on)
+            fit: Any = partial(train.fit, learner, case.module, case.batch, random.Random(0))
+            contenders["ours, --compile" if on else "ours"] = fit
+        weights = sum(p.nbytes for p in case.learner.model.parameters())
+        answer(f"Peaks leave out the weights, {weights / 1e6:,.0f} MB.")
+        start = clock(device)
+        race(dict(contenders), device, rounds, each)
+        answer(
+            f"With the warm-up{' and compiling' if compile else ''}, that took {clock(device) - start:.0f} s."
+        )
