@@ -119,15 +119,12 @@ def launch(kernel: Any, *tensors: Tensor) -> None:
         kernel[batch, -(-K // TILE)](*tensors, L, K, N, TILE, TN, num_warps=warps)
 
 
-# As operators, the launches are single nodes to torch.compile, which learns their shapes from the fakes.
-@torch.library.custom_op("ssm_scan::forward", mutates_args=())
 def scan_forward(inputs: list[Tensor]) -> Tensor:
     y = inputs[0].new_empty(inputs[0].shape)
     launch(forward_kernel, *(x.contiguous() for x in inputs), y)
     return y
 
 
-@torch.library.custom_op("ssm_scan::backward", mutates_args=())
 def scan_backward(inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
     u, A = inputs[0], inputs[2]
     (batch, L, K), N = u.shape, A.shape[1]
@@ -139,8 +136,11 @@ def scan_backward(inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
     return [du, ddelta, dA.sum(0), dB.sum(1), dC.sum(1), (dy.float() * u).sum((0, 1))]
 
 
-scan_forward.register_fake(lambda inputs: inputs[0].new_empty(inputs[0].shape))
-scan_backward.register_fake(lambda inputs, dy: [x.new_empty(x.shape, dtype=torch.float32) for x in inputs])
+# For torch.compile, each launch is one operator, whose shapes it learns from a fake.
+forward_op = torch.library.custom_op("ssm_scan::forward", scan_forward, mutates_args=())
+backward_op = torch.library.custom_op("ssm_scan::backward", scan_backward, mutates_args=())
+forward_op.register_fake(lambda inputs: inputs[0].new_empty(inputs[0].shape))
+backward_op.register_fake(lambda inputs, dy: [x.new_empty(x.shape, dtype=torch.float32) for x in inputs])
 
 
 class TritonScan(torch.autograd.Function):
@@ -148,11 +148,13 @@ class TritonScan(torch.autograd.Function):
     def forward(ctx: Any, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor) -> Tensor:
         inputs = [x.contiguous() for x in (u, delta, A, B, C, D)]  # once, for both directions
         ctx.save_for_backward(*inputs)
-        return scan_forward(inputs)
+        return (forward_op if torch.compiler.is_compiling() else scan_forward)(inputs)
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
-        return tuple(scan_backward(list(ctx.saved_tensors), dy))
+        backward = backward_op if torch.compiler.is_compiling() else scan_backward
+        return tuple(backward(list(ctx.saved_tensors), dy))
 
 
 def choose_backend(device: torch.device, backend: str = "auto") -> str:
