@@ -12,15 +12,14 @@ import os
 import random
 import unicodedata
 import warnings
-from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
 # HEIC is listed although Pillow cannot read it, so that such a photo is reported and not passed over.
@@ -28,6 +27,10 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
 )
+ADVICE = {
+    **dict.fromkeys((".heic", ".heif"), "convert HEIC photos to JPEG"),
+    **dict.fromkeys((".tif", ".tiff"), "if it is multi-band, export three bands as 8-bit RGB"),
+}
 VIEWS = 5
 
 
@@ -85,43 +88,41 @@ def sample(
     )
 
 
-def load_image(path: Path, size: int) -> Image.Image:
-    """The image as a viewer shows it, in RGB, squashed to size x size with no crop."""
+def has_more_bands(file: Image.Image) -> bool:
+    """Pillow opens some multi-band TIFFs without a word, as their first three bands or their first page."""
+    if not isinstance(file, TiffImageFile):
+        return False
+    bands, extras = file.tag_v2.get(277, 1), file.tag_v2.get(338, ())  # an extra of kind 0 is data, not alpha
+    size, more = file.size, bands > len(file.getbands()) or 0 in extras
+    if file.n_frames > 1:
+        file.seek(1)
+        more |= file.size == size  # a smaller page is a thumbnail
+        file.seek(0)
+    return more or (file.mode == "RGBA" and 0 < np.asarray(file)[..., 3].max() < 255)  # so not alpha
+
+
+def load_image(path: Path, size: int, box: tuple[int, int, int, int] | None = None) -> Image.Image:
+    """The image as a viewer shows it, or a `box` of it, in RGB, squashed to size x size with no crop."""
     try:
         with Image.open(path) as file:
+            deep = ";16" in str(file.tile)  # only known before decoding
+            if has_more_bands(file):
+                raise ValueError("it has more bands or pages than one picture")
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips at 255
                 if not image.mode.startswith("I;16") and (image.mode, file.format) != ("I", "PPM"):
                     raise ValueError("its values have no fixed range")
-                grey = (np.asarray(image) / 257).round().astype(np.uint8)
-                if grey.max() <= 16:
-                    warnings.warn(
-                        f"16-bit images in {path.parent} are nearly black: rescale them", stacklevel=1
-                    )
-                image = Image.fromarray(grey)
+                deep, image = True, Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+            if deep and np.asarray(image.convert("RGB")).max() <= 16:
+                warnings.warn(f"16-bit images in {path.parent} are nearly black: rescale them", stacklevel=1)
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(
-            f"cannot read {path} ({error}): put an 8-bit image there, under the same name"
-        ) from None
-
-
-class Loader:
-    """`load_image`, which can read the next episode's files in the background while this one trains."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.ahead = size, ChainMap[Path, Future[Image.Image]]()
-
-    def prefetch(self, paths: Sequence[Path]) -> None:
-        pool = ThreadPoolExecutor(2)
-        futures = {path: pool.submit(load_image, path, self.size) for path in paths}
-        self.ahead = ChainMap(futures, self.ahead.maps[0])  # two episodes' worth, never more
-        pool.shutdown(wait=False)
-
-    def __call__(self, path: Path) -> Image.Image:
-        return self.ahead[path].result() if path in self.ahead else load_image(path, self.size)
+            return image.convert("RGB").crop(box).resize((size, size), Image.Resampling.BILINEAR)
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"cannot read {path} ({error}): shrink it, or cut it into tiles") from None
+    except Exception as error:  # each of Pillow's decoders has its own ways to fail
+        advice = ADVICE.get(Path(path).suffix.lower(), "put an 8-bit image there, under the same name")
+        raise ValueError(f"cannot read {path} ({error}): {advice}") from None
 
 
 def views(image: Image.Image, rng: random.Random) -> list[Image.Image]:
