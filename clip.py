@@ -61,10 +61,18 @@ class Attention(nn.Module):
         self.heads, self.causal = shape.heads, causal
         self.q, self.k, self.v, self.out = (nn.Linear(shape.width, shape.width) for _ in range(4))
 
+    def split(self, x: Tensor) -> list[Tensor]:
+        """q, k and v, each (b, heads, n, w / heads)."""
+        return [f(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v)]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.out(
+            F.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2)
+        )
+
     def forward(self, x: Tensor, only: slice = slice(None)) -> Tensor:
-        q, k, v = (f(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
-        x = F.scaled_dot_product_attention(q[:, :, only], k, v, is_causal=self.causal)  # (b, heads, n, d)
-        return self.out(x.transpose(1, 2).flatten(2))
+        q, k, v = self.split(x)
+        return self.attend(q[:, :, only], k, v)
 
 
 class MLP(nn.Module):
@@ -92,9 +100,7 @@ class Block(nn.Module):
 class Tower(nn.Module):
     """Positions, blocks and a final norm. Any of `blocks` can be wrapped or replaced from outside."""
 
-    pooled: slice | None = (
-        None  # the tokens that the pooling reads: in training, the last block makes no more
-    )
+    pooled: slice | None = None  # the tokens that the pooling reads, if not all
 
     def __init__(self, shape: Shape, length: int, causal: bool = False) -> None:
         super().__init__()
@@ -103,11 +109,16 @@ class Tower(nn.Module):
         self.blocks = nn.ModuleList(Block(shape, causal) for _ in range(shape.depth))
         self.norm = nn.LayerNorm(shape.width, shape.eps)
 
+    def untouched(self, block: nn.Module) -> bool:
+        """In training the last block makes only the pooled tokens, unless outside code may want more."""
+        plain = type(block) is Block and type(block.attn) is Attention and "pool" not in vars(self)
+        return plain and not any(part._forward_hooks or part._forward_pre_hooks for part in block.modules())
+
     def forward(self, x: Tensor, pool: Callable[[Tensor], Tensor], layers: bool, start: int = 0) -> Features:
         tokens = []
         for depth, block in enumerate(list(self.blocks)[start:], start + 1):
             last = depth == len(self.blocks)
-            x = block(x, self.pooled) if last and self.training and type(block) is Block else block(x)
+            x = block(x, self.pooled) if last and self.training and self.untouched(block) else block(x)
             if layers or last:
                 tokens.append(pool(x))
         return Features(tokens[-1], torch.stack(tokens, 1))
@@ -190,6 +201,8 @@ class CLIP(nn.Module):
 
     def encode_image(self, images: Tensor | Prefix, layers: bool = True) -> Features:
         x, below = images if isinstance(images, Prefix) else self.prefix(images)
+        if below.shape[1] == len(self.vision.blocks):
+            return Features(below[:, -1], below if layers else below[:, -1:])
         final, above = self.vision(x, self.vision.pool, layers, start=below.shape[1])
         return Features(final, torch.cat([below, above], 1) if layers else above)
 

@@ -1,27 +1,37 @@
 """From a name, a folder or a file to a frozen model."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 import clip
-from backbones import siglip2
+from backbones import pe_core, resnet, siglip2
 from harness.download import DownloadError, HubFile
 
 MERGES = Path(__file__).with_name("clip_merges.txt.gz")
+OPEN_CLIP = "open_clip_model.safetensors"
+# A tensor that only this family has: its loader, from (weights, activation, merges).
+FAMILIES: dict[str, Callable[[Path, str | None, Path], clip.CLIP]] = {
+    "visual.trunk.attn_pool.latent": pe_core.load,
+    "visual.attnpool.c_proj.weight": resnet.load,
+}
+RESNETS = ("clip-rn50", "clip-rn101")
+NOT_TUNABLE = "a ResNet has no attention blocks to tune: pass --method zeroshot, or choose a ViT"
 
 
 class Pretrained(NamedTuple):
     weights: HubFile
     activation: str
     tokenizer: HubFile | None = None
+    in_transformers: str | None = None  # the same weights, for peft to load an adapter onto
 
 
 def openai(vit: str, commit: str, size: int, sha256: str) -> Pretrained:
-    weights = HubFile(f"timm/vit_{vit}_clip_224.openai", commit, "open_clip_model.safetensors", size, sha256)
-    return Pretrained(weights, "quick_gelu")
+    weights = HubFile(f"timm/vit_{vit}_clip_224.openai", commit, OPEN_CLIP, size, sha256)
+    return Pretrained(weights, "quick_gelu", in_transformers=f"openai/clip-vit-{vit.replace('_', '-')}")
 
 
 SIGLIP2 = ("google/siglip2-base-patch16-224", "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2")
@@ -39,6 +49,19 @@ MODELS = {
         "gelu_pytorch_tanh",
         HubFile(*SIGLIP2, "tokenizer.json", 34_363_039,
                 "cb9140fae3ac5122c972d37adf83e1248471a38147ad76f8215c8872c6fd8322"),
+        SIGLIP2[0],
+    ),
+    "pe-core": Pretrained(
+        HubFile("timm/PE-Core-B-16", "0038414f37721c5eafc1a5e0da802d291c909de3", OPEN_CLIP, None, None),
+        "gelu",
+    ),
+    "clip-rn50": Pretrained(
+        HubFile("timm/resnet50_clip.openai", "ec3d92cf63a5f9d591f0d611b736895966c73076", OPEN_CLIP,
+                408_291_932, "da0baa37fb2211eee5729ab69ed587eb10d48f5b7076ceeed01552fc3d4cb4ee"),
+        "quick_gelu",
+    ),
+    "clip-rn101": Pretrained(
+        HubFile("timm/resnet101_clip.openai", "main", OPEN_CLIP, None, None), "quick_gelu"
     ),
 }
 # fmt: on
@@ -50,42 +73,58 @@ def local_weights(model: str) -> Path:
     return clip.find_weights(model)
 
 
-def fingerprint(model: str) -> str:
-    """A hash of the weights and the files that say how to read them. A named model's needs no download."""
-    if model in MODELS:
-        return MODELS[model].weights.sha256
-    weights = local_weights(model)
+def fetch(model: str, file: HubFile) -> Path:
+    try:
+        return file.fetch()
+    except DownloadError as error:
+        other = "" if model == "siglip2" else ", or try another backbone with --model siglip2"
+        raise DownloadError(
+            f"{error}\nPut the files of {file.repo} in a local folder and pass --model FOLDER{other}."
+        ) from None
+
+
+def digest(weights: Path) -> "hashlib._Hash":
     with weights.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    if all(digest.hexdigest() != named.weights.sha256 for named in MODELS.values()):
+        return hashlib.file_digest(file, "sha256")
+
+
+def weights_hash(model: str) -> str:
+    """A pinned model's needs no download."""
+    if named := MODELS.get(model):
+        return named.weights.sha256 or digest(fetch(model, named.weights)).hexdigest()
+    return digest(local_weights(model)).hexdigest()
+
+
+def fingerprint(model: str) -> str:
+    """A hash of the weights and the files that say how to read them."""
+    if model in MODELS:
+        return weights_hash(model)
+    found = digest(weights := local_weights(model))
+    if all(found.hexdigest() != named.weights.sha256 for named in MODELS.values()):
         for beside in map(weights.with_name, ("config.json", "open_clip_config.json", "tokenizer.json")):
-            digest.update(beside.read_bytes() if beside.is_file() else b"")
-    return digest.hexdigest()
+            found.update(beside.read_bytes() if beside.is_file() else b"")
+    return found.hexdigest()
 
 
-def is_siglip(weights: Path) -> bool:
+def has_tensor(weights: Path, key: str) -> bool:
     try:
         with safe_open(weights, "pt") as file:
-            return "vision_model.head.probe" in file.keys()  # noqa: SIM118 (it is no dict)
+            return key in file.keys()  # noqa: SIM118 (it is no dict)
     except SafetensorError:
         return False  # clip.load says what is wrong with it
 
 
+def is_siglip(weights: Path) -> bool:
+    return has_tensor(weights, "vision_model.head.probe")
+
+
 def load(model: str, activation: str | None = None) -> clip.CLIP:
-    tokenizer = None
-    if pretrained := MODELS.get(model):
-        activation = activation or pretrained.activation
-        try:
-            weights = pretrained.weights.fetch()
-            tokenizer = pretrained.tokenizer.fetch() if pretrained.tokenizer else None
-        except DownloadError as error:
-            other = "" if model == "siglip2" else ", or try another backbone with --model siglip2"
-            raise DownloadError(
-                f"{error}\nPut the files of {pretrained.weights.repo} in a local folder "
-                f"and pass --model FOLDER{other}."
-            ) from None
-    else:
-        weights = local_weights(model)
+    named = MODELS.get(model)
+    weights = fetch(model, named.weights) if named else local_weights(model)
+    activation = activation or (named.activation if named else None)
     if is_siglip(weights):
-        return siglip2.load(weights, activation, tokenizer)
-    return clip.load(weights, activation, MERGES)
+        return siglip2.load(
+            weights, activation, fetch(model, named.tokenizer) if named and named.tokenizer else None
+        )
+    family = next((load for key, load in FAMILIES.items() if has_tensor(weights, key)), clip.load)
+    return family(weights, activation, MERGES)

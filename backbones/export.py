@@ -1,6 +1,7 @@
 """The way back: a CLIP or SigLIP 2 in transformers' names, as a checkpoint that it and we both load."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 import clip
 from backbones import siglip2
+
+NO_LAYOUT = "--merge writes CLIP's ViTs and SigLIP 2; transformers has no such class for this backbone"
 
 
 def their_name(name: str) -> str:
@@ -36,6 +39,8 @@ def their_weights(model: clip.CLIP) -> dict[str, Tensor]:
 
 
 def their_config(model: clip.CLIP) -> dict[str, Any]:
+    if type(model) not in (clip.CLIP, siglip2.SigLIP2):
+        raise ValueError(NO_LAYOUT)
     vision, text = (
         {
             "hidden_size": tower.shape.width,
@@ -62,3 +67,4 @@ def save(model: clip.CLIP, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file(their_weights(model), folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(their_config(model), indent=2) + "\n")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # which safetensors left private

@@ -76,7 +76,7 @@ class Tokenizer:
     """Gemma's BPE from tokenizer.json: no start token, and UTF-8 bytes for unknown characters."""
 
     def __init__(self, file: Path) -> None:
-        config = clip.read_json(file)
+        self.file, config = file, clip.read_json(file)
         self.ids: dict[str, int] = config.get("model", {}).get("vocab", {})
         if not ("<eos>" in self.ids and "<0xFF>" in self.ids and config.get("added_tokens")):
             raise ValueError(f"{file} is not SigLIP 2's tokenizer; the first SigLIP is not supported")

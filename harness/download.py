@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.files import atomic
-from harness.progress import StatusLine
+from harness.progress import StatusLine, say
 
 
 class DownloadError(OSError):
@@ -60,18 +60,21 @@ class HubFile:
     repo: str
     commit: str
     name: str
-    size: int
-    sha256: str
+    size: int | None  # None for the few files with no known pin
+    sha256: str | None
     kind: str = "model"  # or "dataset"
 
     def fetch(self) -> Path:
         """The file's place in the cache that huggingface_hub uses, downloaded unless it is there."""
         folder = hub_cache() / f"{self.kind}s--{self.repo.replace('/', '--')}"
         target = folder / "snapshots" / self.commit / self.name
-        for cached in (target, folder / "blobs" / self.sha256):  # another commit may have brought the blob
-            if cached.is_file() and cached.stat().st_size == self.size:
+        blob = folder / "blobs" / str(self.sha256)  # another commit may have brought it
+        for cached in (target, blob):
+            if cached.is_file() and self.size in (None, cached.stat().st_size):
                 return cached
         endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         repo = self.repo if self.kind == "model" else f"{self.kind}s/{self.repo}"
         url = f"{endpoint}/{repo}/resolve/{self.commit}/{self.name}"
-        return download(url, target, self.size, f"sha256:{self.sha256}")
+        if not self.sha256:
+            say(f"no hash is known for {url}, so only its length is checked")
+        return download(url, target, self.size, f"sha256:{self.sha256 or ''}")
