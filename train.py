@@ -4,6 +4,7 @@
     python train.py --data eurosat --shots 5 --method lora      # its baseline, on the same episodes
     python train.py --data demo --model siglip2 --preset quick  # minutes on a CPU
     torchrun --nproc-per-node 8 train.py --data eurosat         # the episodes shared over 8 GPUs
+    python train.py --data my_images --save my_adapter          # no episodes: a classifier for predict.py
 
 Run a command again to resume it, or with more --episodes to extend it.
 """
@@ -15,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +28,10 @@ import dgso
 import episodes
 import lora
 import vtt
-from clip import ACTIVATIONS, CLIP, Prefix
-from harness import cli, compiler, datasets, results
+from clip import ACTIVATIONS, CLIP, Features
+from harness import cli, compiler, datasets, own, results
 from harness.cli import flag
-from harness.learner import Learner, Support, half_type
+from harness.learner import Learner, StreamedSupport, Support, check_finite, half_type
 from harness.learner import autocast as autocast
 from harness.progress import Progress, cpu_forecast, say
 from harness.team import TEAM, join
@@ -42,13 +44,11 @@ TAU = 0.01  # Eq. 1's temperature, on every backbone
 class Config:
     """The defaults are the paper's recipe. `configure` adds presets and the rates that depend on the data."""
 
-    data: str = flag(
-        "demo", f"{', '.join(datasets.BENCHMARKS)}, demo, or a folder of class folders", path=True
-    )
+    data: str = flag("demo", f"{', '.join(datasets.NAMES)}, or a folder of class folders", path=True)
     model: str = flag("clip", f"{', '.join(backbones.MODELS)}, or a folder or safetensors file", path=True)
     method: str = flag("vtt", "lora is vtt without L_VtT", choices=("vtt", "lora", "zeroshot"))
     # Episodes
-    ways: int = flag(5, "classes an episode", least=2)
+    ways: int = flag(5, "classes an episode", least=2, below=datasets.MAX_CLASSES + 1)
     shots: int = flag(5, "support images a class", least=1)
     queries: int = flag(15, "query images a class", least=1)
     episodes: int = flag(800, "episodes to average over", least=1)
@@ -64,7 +64,7 @@ class Config:
     rank: int = flag(16, "LoRA's rank", least=1)
     alpha: float = flag(8.0, "LoRA's scale is alpha / sqrt(rank)", above=0)
     dropout: float = flag(0.25, "on LoRA's input", least=0, below=1)
-    lora_blocks: int | None = flag(None, "adapt only this many vision blocks, from the top", least=1)
+    lora_blocks: int | None = flag(None, "adapt only this many blocks of a tower, from the top", least=1)
     # VtT
     fusion: bool = flag(True, "V-T Fusion; without it the final image feature is absorbed (Table 3)")
     dgso: bool = flag(True, "gradient projection and the stop rule (Table 3)")
@@ -78,11 +78,16 @@ class Config:
     device: str = flag("auto", "cpu, cuda, cuda:1, ...")
     scan: str = flag("auto", "the scan's backend", choices=("auto", "triton", "torch"))
     compile: bool = flag(False, "compile the step, once a run; on a GPU, with CUDA graphs")
+    # Last, so that the fields above keep their positions
+    tune: str = flag("vision", "the towers that get LoRA (Table 9)", choices=("vision", "text", "both"))
+    class_list: str | None = flag(None, "a file with a class a line: use only those", path=True)
 
     def __post_init__(self) -> None:
         cli.check(self)
         if self.template.count("{}") != 1:
             raise ValueError(f"--template needs one {{}} for the class name, not {self.template!r}")
+        if self.model in backbones.RESNETS and self.method != "zeroshot":
+            raise ValueError(backbones.NOT_TUNABLE)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -91,42 +96,57 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def configure(preset: str = "paper", **flags: Any) -> Config:
+def recipe(preset: str = "paper", **flags: Any) -> dict[str, Any]:
     medical = datasets.identify(flags.get("data", Config.data)) in ("isic", "chestx")
     rates: dict[str, Any] = {"lr": 4e-4, "fusion_lr": 1e-3} if medical else {}
-    return Config(**(rates | PRESETS[preset] | flags))
+    return rates | PRESETS[preset] | flags
+
+
+def configure(preset: str = "paper", **flags: Any) -> Config:
+    return Config(**recipe(preset, **flags))
 
 
 # ---- A method has three parts: a learner, an auxiliary loss and a classifier ----
 
 
 class LoRALearner(Learner):
-    """LoRA on q, k and v of the vision blocks."""
+    """LoRA on q, k and v of the vision blocks, the text blocks or both."""
 
     def __init__(self, model: CLIP, config: Config) -> None:
         super().__init__(model, config)
-        depth = len(model.vision.blocks)
-        self.frozen_blocks = max(0, depth - (config.lora_blocks or depth))
-        names = [f"vision.blocks.{i}.attn.{x}" for i in range(self.frozen_blocks, depth) for x in "qkv"]
-        lora.inject(model, names, config.rank, config.alpha, config.dropout)
+        if not len(model.vision.blocks):
+            raise ValueError(backbones.NOT_TUNABLE)
+        self.frozen_blocks = len(model.vision.blocks)
+        for tower in ("vision", "text") if config.tune == "both" else (config.tune,):
+            blocks = [i for i, block in enumerate(getattr(model, tower).blocks) if hasattr(block, "attn")]
+            blocks = blocks[-config.lora_blocks :] if config.lora_blocks else blocks
+            names = [f"{tower}.blocks.{i}.attn.{x}" for i in blocks for x in "qkv"]
+            lora.inject(model, names, config.rank, config.alpha, config.dropout)
+            if tower == "vision":
+                self.frozen_blocks = blocks[0]
 
     def parameters(self) -> list[nn.Parameter]:
         return lora.parameters(self.model)
 
     def reset(self, prompts: list[str]) -> None:
-        super().reset(prompts)
         lora.reset(self.model)
+        super().reset(prompts)
+
+    def encode_text(self) -> Features:
+        return (
+            super().encode_text() if self.config.tune == "vision" else self.model.encode_text(self.class_ids)
+        )
 
 
-def vtt_loss(model: CLIP, config: Config) -> nn.Module:
+def vtt_loss(model: CLIP, config: Config, fusion: Callable[..., nn.Module] = vtt.Fusion) -> nn.Module:
     def encode(ids: Tensor, embeddings: Tensor) -> Tensor:
         return model.encode_text(ids, embeddings, layers=False).final
 
     absorb = vtt.absorbing_prompt(config.template, model.tokenize, model.text.words, encode)
     depth = min(len(model.vision.blocks), len(model.text.blocks))
     scan = choose_backend(model.device, config.scan) if config.compile else config.scan  # not inside a graph
-    fusion = vtt.Fusion(model.embed_dim, depth, scan) if config.fusion else None
-    return vtt.VtT(fusion, absorb, model.embed_dim, model.text.words.embedding_dim)
+    fuse = fusion(model.embed_dim, depth, scan) if config.fusion else None
+    return vtt.VtT(fuse, absorb, model.embed_dim, model.text.words.embedding_dim)
 
 
 def logits(image: Tensor, text: Tensor) -> Tensor:
@@ -200,7 +220,7 @@ def gradients(
 def fit(
     learner: Learner,
     auxiliary: nn.Module | None,
-    support: Support,
+    support: Support | StreamedSupport,
     rng: random.Random,
     on_step: Callable[[Step], None] | None = None,
 ) -> int | None:
@@ -219,7 +239,7 @@ def fit(
 
     order = episodes.batches(len(support.labels), config.batch_size, config.steps, rng).to(device)
     for step, rows in enumerate(order, 1):
-        batch = Support(Prefix(*(x[rows] for x in support.views)), support.labels[rows])
+        batch = support.take(rows)
         g_final, *values = compute(learner, auxiliary, batch, parameters, half, scaler.scale(one))
         for p, g in zip(parameters, g_final, strict=True):
             p.grad = g
@@ -231,7 +251,8 @@ def fit(
         scaler.update()
         optimizer.zero_grad()
 
-        report = Step(step, *(x if x is None else x.clone() for x in values))  # a CUDA graph reuses its own
+        kept = (x if x is None else x.clone() for x in values)  # a CUDA graph overwrites its outputs
+        report = Step._make([step, *kept])
         if report.cosines is not None and config.stop and rule.observe(report.cosines.mean()):  # Eq. 18-20
             auxiliary, stop_step = None, step
         losses.append(report.loss_ce if report.loss_vtt is None else report.loss_ce + report.loss_vtt)
@@ -244,12 +265,17 @@ def fit(
     return stop_step
 
 
-def check_finite(losses: list[Tensor]) -> None:
-    for step, loss in enumerate(torch.stack(losses).tolist(), 1):
-        if not math.isfinite(loss):
-            raise FloatingPointError(
-                f"the loss is not finite ({loss}) at step {step}; lower --lr or --fusion-lr"
-            )
+def begin(method: Method, learner: Learner, prompts: list[str], seed: int) -> nn.Module | None:
+    """Reset the learner for these classes, and return a new auxiliary loss."""
+    config, model = learner.config, learner.model
+    torch.manual_seed(seed)
+    auxiliary = method.auxiliary(model, config).to(model.device) if method.auxiliary else None
+    if auxiliary is not None and config.compile:  # a graph is tied to one module's memory: refill that one
+        fresh, auxiliary = auxiliary, learner.auxiliaries.setdefault(method.name, auxiliary)
+        auxiliary.load_state_dict(fresh.state_dict())
+    torch.manual_seed(seed + 1)  # so that LoRA starts and drops out alike with or without an auxiliary loss
+    learner.reset(prompts)
+    return auxiliary
 
 
 def draw(dataset: datasets.Dataset, config: Config, index: int) -> episodes.Episode:
@@ -263,17 +289,9 @@ def run_episode(
     index: int,
     on_step: Callable[[Step], None] | None = None,
 ) -> results.Record:
-    config, model, start = learner.config, learner.model, time.perf_counter()
-    episode = draw(dataset, config, index)
-    torch.manual_seed(episode.seed)
-    auxiliary = method.auxiliary(model, config).to(model.device) if method.auxiliary else None
-    if auxiliary is not None and config.compile:  # a graph is tied to one module's memory: refill that one
-        fresh, auxiliary = auxiliary, learner.auxiliaries.setdefault(method.name, auxiliary)
-        auxiliary.load_state_dict(fresh.state_dict())
-    # Seeded again, so that LoRA starts and drops out alike with or without an auxiliary loss.
-    torch.manual_seed(episode.seed + 1)
-    learner.reset([dataset.prompt(name, config.template) for name in episode.classes])
-
+    config, start, episode = learner.config, time.perf_counter(), draw(dataset, learner.config, index)
+    prompts = [dataset.prompt(name, config.template) for name in episode.classes]
+    auxiliary = begin(method, learner, prompts, episode.seed)
     support, stop_step, rng = None, None, random.Random(episode.seed)
     if learner.parameters():
         paths = [dataset.root / path for path in episode.support]
@@ -282,7 +300,7 @@ def run_episode(
     with torch.no_grad():
         queries = learner.encode_queries([dataset.root / path for path in episode.query])
         scores = method.classifier(learner, auxiliary, support, queries)  # (queries, ways)
-        labels = torch.tensor(episode.query_labels, device=model.device)
+        labels = torch.tensor(episode.query_labels, device=queries.device)
         measured = method.measure(learner, queries, labels) if method.measure else {}
     if not scores.isfinite().all():
         raise FloatingPointError(f"episode {index}'s scores are not finite; check the weights, or lower --lr")
@@ -305,7 +323,7 @@ def run(config: Config, method: Method | None = None) -> dict[str, Any]:
     device = cli.find_device(config.device, team.local_rank)
     scan = cli.find_scan(device, config.scan)
     with team.leader_first():  # so that one worker downloads, and makes the folder
-        dataset = datasets.load(config.data, config.data_root, config.names)
+        dataset = datasets.load(config.data, config.data_root, config.names, config.class_list)
         dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
         identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
         store = results.Results(asdict(config) | {"method": method.name}, identity, team)
@@ -322,17 +340,46 @@ def run(config: Config, method: Method | None = None) -> dict[str, Any]:
             for index, following in zip_longest(pending, pending[1:]):
                 if following is not None and learner.parameters():  # zero-shot reads a file once a run
                     ahead = draw(dataset, config, following)
-                    learner.images.prefetch([dataset.root / path for path in ahead.support + ahead.query])
+                    learner.image_loader.prefetch(
+                        [dataset.root / path for path in ahead.support + ahead.query]
+                    )
                 record = run_episode(method, learner, dataset, index, lambda step: progress.step(step.number))
                 store.append(record)
                 progress.episode(record["accuracy"])
-    return store.summarise(device, scan)
+    return store.summarise(device, scan, data=dataset.describe())
+
+
+def save(
+    config: Config, folder: str | Path, val: str | None = None, merge: bool = False, overwrite: bool = False
+) -> dict[str, Any]:
+    """No episodes: fit on all of the images, write an adapter, and return the accuracies that it printed."""
+    method, job = METHODS[config.method], own.Job(config, Path(folder), val, merge, overwrite)
+    learner, rng = method.learner(job.model, config), random.Random(config.seed)
+    auxiliary = begin(method, learner, job.prompts, rng.getrandbits(62))
+
+    def scores(paths: list[Path]) -> Tensor:
+        return logits(learner.encode_files(paths), learner.encode_text().final)
+
+    job.before(scores)
+    fit(learner, auxiliary, job.support(learner, rng), rng, lambda step: job.progress(step.number))
+    return job.finish(scores)
+
+
+@dataclass(frozen=True)
+class Flags(Config):
+    save: str | None = flag(None, "no episodes: fit on all the images and write an adapter here", path=True)
+    val: str | None = flag(None, "with --save: held-out class folders, scored before and after", path=True)
+    merge: bool = flag(False, "with --save: also write one merged checkpoint")
+    overwrite: bool = flag(False, "with --save: replace an adapter that is there")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with cli.plain_errors(), join():
-        summary = run(configure(**cli.parse(Config, list(PRESETS), __doc__, argv)))
-        cli.answer(results.headline(summary))
+    flags = cli.parse(Flags, list(PRESETS), __doc__, argv)
+    with cli.plain_errors("interrupted") if "save" in flags else cli.plain_errors(), join():
+        if options := own.save_options(flags):
+            save(configure(**flags), **options)
+        else:
+            cli.answer(results.headline(run(configure(**flags))))
 
 
 if __name__ == "__main__":

@@ -28,9 +28,11 @@ def cross_scan(image_layers: Tensor, text_layers: Tensor) -> Tensor:
 class MambaBlock(nn.Module):
     """A residual pre-norm Mamba block (Gu and Dao, 2023) with expansion 1."""
 
-    def __init__(self, width: int, state: int = 16, conv: int = 4, backend: str = "auto") -> None:
+    def __init__(
+        self, width: int, state: int = 16, conv: int = 4, backend: str = "auto", rank: int = 0
+    ) -> None:
         super().__init__()
-        rank = math.ceil(width / 16)
+        rank = rank or math.ceil(width / 16)  # delta's
         self.sizes, self.backend = [rank, state, state], backend
         self.norm = nn.RMSNorm(width, eps=1e-5)
         self.in_proj = nn.Linear(width, 2 * width, bias=False)
@@ -43,12 +45,15 @@ class MambaBlock(nn.Module):
         delta = torch.empty(width).uniform_(math.log(0.001), math.log(0.1)).exp()
         self.dt_proj.bias = nn.Parameter(delta.expm1().log())  # softplus's inverse
 
-    def forward(self, x: Tensor) -> Tensor:
-        u, gate = self.in_proj(self.norm(x)).chunk(2, -1)  # (b, n, e) each
+    def mix(self, x: Tensor) -> Tensor:
+        u, gate = self.in_proj(x).chunk(2, -1)  # (b, n, e) each
         u = F.silu(self.conv(u.mT)[..., : x.shape[1]].mT)  # cutting the right-hand padding makes it causal
         delta, B, C = self.x_proj(u).split(self.sizes, -1)  # "selective": all three depend on the input
         y = selective_scan(u, F.softplus(self.dt_proj(delta)), -self.A_log.exp(), B, C, self.D, self.backend)
-        return x + self.out_proj(y * F.silu(gate))
+        return self.out_proj(y * F.silu(gate))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.mix(self.norm(x))
 
 
 class Fusion(nn.Module):
@@ -64,7 +69,9 @@ class Fusion(nn.Module):
         self.ssm = nn.Sequential(*(MambaBlock(width, backend=backend) for _ in range(2)))
 
     def forward(self, image_layers: Tensor, text_layers: Tensor) -> Tensor:
-        H = cross_scan(image_layers, text_layers)  # Eq. 5: (b, 2l, e)
+        return self.fuse(cross_scan(image_layers, text_layers))  # Eq. 5: (b, 2l, e)
+
+    def fuse(self, H: Tensor) -> Tensor:
         mu_res = self.m2(H.mean(1))  # Eq. 6: (b, e)
         H_hat = self.m1(H) + self.positions  # Eq. 7, whose M2 is a misprint for M1
         mu_ssm = self.ssm(H_hat).mean(1)  # Eq. 8

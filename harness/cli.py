@@ -37,6 +37,19 @@ def check(config: Any) -> None:
                 raise ValueError(f"--{name} must be {words} {rules[rule]}, not {value}")
 
 
+def new_parser(description: str | None, **options: Any) -> argparse.ArgumentParser:
+    options["allow_abbrev"] = False  # a new flag would break an abbreviation
+    return argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, **options
+    )
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
 def parse(
     config: type,
     presets: Sequence[str],
@@ -45,12 +58,7 @@ def parse(
     defaults: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Only the flags that were given, so that they can override a preset. `defaults` correct the help."""
-    parser = argparse.ArgumentParser(
-        description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,  # a new flag would break an abbreviation
-    )
+    parser = new_parser(description, argument_default=argparse.SUPPRESS)
     parser.add_argument("--preset", choices=presets, help=f"other flags override it (default: {presets[0]})")
     for item in fields(config):
         name, choices = "--" + item.name.replace("_", "-"), item.metadata.get("choices")
@@ -93,11 +101,12 @@ def find_scan(device: torch.device, backend: str) -> str:
 def answer(text: str) -> None:
     """A command's result: on standard output, and once however many workers there are."""
     if TEAM.get().rank == 0:
-        print(text, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # a class's name need not fit it
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(interrupted: str = "interrupted; the same command resumes the run") -> Iterator[None]:
     """What a user can put right ends the program with a message, not a traceback."""
     try:
         yield
@@ -106,5 +115,5 @@ def plain_errors() -> Iterator[None]:
     except torch.OutOfMemoryError:
         sys.exit("error: the device ran out of memory; lower --batch-size")
     except KeyboardInterrupt:
-        print("interrupted; the same command resumes the run", file=sys.stderr)
+        print(interrupted, file=sys.stderr)
         sys.exit(130)

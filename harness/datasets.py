@@ -4,20 +4,22 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from episodes import read_folders
-from harness import layouts
+from episodes import SUFFIXES, entries, read_folders
+from harness import images, layouts
 from harness.download import DownloadError, HubFile, download
 from harness.files import filled, unpack
+from harness.meta_dataset import MEMBERS
 from harness.progress import say
-from harness.tables import read_names
+from harness.tables import read_class_list, read_names
 
+MAX_CLASSES = 1000  # in one classifier
 DEMO = Path(__file__).with_name("demo")
 # fmt: off
 EUROSAT_ZIP = HubFile("torchgeo/eurosat", "c877bcd43f099cd0196738f714544e355477f3fd", "EuroSAT.zip",
@@ -88,6 +90,7 @@ BENCHMARKS = {
         7,
     ),
 }
+NAMES = [*BENCHMARKS, *MEMBERS, "demo"]
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class Dataset:
     root: Path
     classes: dict[str, list[str]]  # class: its images, relative to root
     names: dict[str, str]  # class: the words for it in a prompt
+    benchmark: str | None = field(default=None, compare=False)
 
     @property
     def size(self) -> int:
@@ -104,15 +108,16 @@ class Dataset:
         return template.replace("{}", self.names[name])
 
     def check_prompts(self, template: str, tokenize: Callable[[list[str]], Tensor]) -> None:
-        """Before any training: every prompt fits the model, and no two classes read the same to it."""
-        seen: dict[tuple[int, ...], str] = {}
-        rows = tokenize([self.prompt(name, template) for name in self.classes]).tolist()
-        for name, ids in zip(self.classes, rows, strict=True):
-            if (twin := seen.setdefault(tuple(ids), name)) != name:
-                raise ValueError(
-                    f"the classes {twin} and {name} have the same prompt, {self.prompt(name, template)!r}: "
-                    "give them different words with --names"
-                )
+        check_prompts({name: self.prompt(name, template) for name in self.classes}, tokenize)
+
+    def labelled(self) -> tuple[list[Path], list[int]]:
+        """Every image, and the index of its class."""
+        labels = [label for label, paths in enumerate(self.classes.values()) for _ in paths]
+        return [self.root / path for paths in self.classes.values() for path in paths], labels
+
+    def only(self, kept: Collection[str]) -> "Dataset":
+        classes = {name: paths for name, paths in self.classes.items() if name in kept}
+        return replace(self, classes=classes, names={name: self.names[name] for name in classes})
 
     def for_episodes(self, ways: int, images: int) -> "Dataset":
         """Without the classes that have fewer than `images` images."""
@@ -125,20 +130,44 @@ class Dataset:
                 f"{': ' if kept else ''}{', '.join(kept)}. Check that --data holds one subfolder "
                 "a class, or lower --ways, --shots or --queries"
             )
-        usable = Dataset(self.root, kept, {name: self.names[name] for name in kept})
+        if stray := loose_images(self):
+            say(f"left out, in no class folder: {len(stray):,} image(s), such as {self.root / stray[0]}")
+        usable = self.only(kept)
         say(f"data: {usable.size:,} images of {len(kept)} classes in {self.root}")
         return usable
 
     def fingerprint(self) -> str:
         """A hash of the listing and each class's first image, the same wherever the set is kept."""
         digest = hashlib.sha256(json.dumps(self.classes).encode())
-        for paths in self.classes.values():
-            digest.update((self.root / paths[0]).read_bytes())
+        for first in (self.root / paths[0] for paths in self.classes.values()):
+            digest.update(
+                images.load(first, 8).tobytes() if images.PART.fullmatch(first.name) else first.read_bytes()
+            )
         return digest.hexdigest()
+
+    def describe(self) -> dict[str, Any]:
+        return {"benchmark": self.benchmark, "classes": len(self.classes), "images": self.size}
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run compares, in place of paths."""
         return {"data": self.fingerprint(), "names": self.names}
+
+
+def check_prompts(prompts: dict[str, str], tokenize: Callable[[list[str]], Tensor]) -> None:
+    """Before any training: every class's prompt fits the model, and no two read the same to it."""
+    seen: dict[tuple[int, ...], str] = {}
+    for name, ids in zip(prompts, tokenize(list(prompts.values())).tolist(), strict=True):
+        if (twin := seen.setdefault(tuple(ids), name)) != name:
+            raise ValueError(
+                f"the classes {twin} and {name} have the same prompt, {prompts[name]!r}: "
+                "give them different words (in training, with --names)"
+            )
+
+
+def loose_images(dataset: Dataset) -> list[str]:
+    """The images that lie beside a plain folder's class folders."""
+    files = [] if dataset.benchmark else [entry.name for entry in entries(dataset.root) if entry.is_file()]
+    return [name for name in files if name.lower().endswith(SUFFIXES)]
 
 
 def readable(folder: str) -> str:
@@ -149,15 +178,17 @@ def readable(folder: str) -> str:
 
 def identify(data: str) -> str | None:
     """Which benchmark set `data` names or is the folder of, if any."""
+    if data in MEMBERS and not Path(data).is_dir():
+        return data
     if data in BENCHMARKS or data == "demo":
         return data if data in BENCHMARKS else None
     if not (folder := Path(data)).is_dir():
-        raise FileNotFoundError(f"--data {data} is no folder, nor one of {', '.join(BENCHMARKS)}, demo")
+        raise FileNotFoundError(f"--data {data} is no folder, nor one of {', '.join(NAMES)}")
     return layouts.recognise(folder)
 
 
 def read_benchmark(name: str, folder: Path) -> layouts.Classes:
-    benchmark = BENCHMARKS[name]
+    benchmark = BENCHMARKS.get(name) or Benchmark(*MEMBERS[name][:4])
     advice = f"Get {benchmark.source} and unpack it into {folder.absolute()}, or change --data-root."
     if benchmark.fetch and not filled(folder):
         try:
@@ -175,24 +206,32 @@ def read_benchmark(name: str, folder: Path) -> layouts.Classes:
     return classes
 
 
-def load(data: str, data_root: str = "data", names: str | None = None) -> Dataset:
-    benchmark = identify(data)
-    root = DEMO if data == "demo" else Path(data_root, data) if data in BENCHMARKS else Path(data)
+def load(
+    data: str, data_root: str = "data", names: str | None = None, class_list: str | None = None
+) -> Dataset:
+    # A folder here that is called `dtd` is just a folder, unless here is --data-root.
+    benchmark = data if data in MEMBERS and Path(data_root).resolve() == Path.cwd() else identify(data)
+    root = DEMO if data == "demo" else Path(data_root, data) if data == benchmark else Path(data)
     classes = read_benchmark(benchmark, root) if benchmark else read_folders(root)
     if not classes:
         raise ValueError(
             f"{root} has no class folders: put each class's images in a subfolder named after it"
         )
-    if all(re.fullmatch(r"train(ing)?|val(id|idation)?|test(ing)?", name.lower()) for name in classes):
+    splits = [
+        name for name in classes if re.fullmatch(r"train(ing)?|val(id|idation)?|test(ing)?", name.lower())
+    ]
+    if len(splits) > 1 or (splits and not any(classes[name] for name in classes if name not in splits)):
         raise ValueError(
-            f"{root} holds splits ({', '.join(classes)}), not classes: pass one of them as --data"
+            f"{root} holds splits ({', '.join(splits)}), not classes: pass one of them as --data"
         )
     for name, paths in classes.items():
         if re.search(r"[\ud800-\udfff]", name):  # how Python spells bytes that it could not decode
             raise ValueError(f"the name of the folder {name!a} in {root} is not UTF-8: rename it")
         if heic := [path for path in paths if path.lower().endswith((".heic", ".heif"))]:
             raise ValueError(f"{root / heic[0]} is a HEIC file, which cannot be read: convert these to JPEG")
-    given = (BENCHMARKS[benchmark].names if benchmark else {}) | (
-        read_names(Path(names), list(classes)) if names else {}
-    )
-    return Dataset(root, classes, {name: given.get(name) or readable(name) for name in classes})
+    given = BENCHMARKS[benchmark].names if benchmark in BENCHMARKS else {}
+    if benchmark in MEMBERS:
+        given = {name: readable(MEMBERS[benchmark].words(name)) for name in classes}
+    given = given | (read_names(Path(names), list(classes)) if names else {})
+    dataset = Dataset(root, classes, {name: given.get(name) or readable(name) for name in classes}, benchmark)
+    return dataset.only(read_class_list(Path(class_list), list(classes))) if class_list else dataset

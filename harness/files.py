@@ -13,12 +13,22 @@ def filled(folder: Path) -> bool:
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path to make a file or folder at. It becomes `target` only if the block succeeds."""
+def atomic(target: Path, replace: bool = False) -> Iterator[Path]:
+    """Yield a path to make a file or folder at. It becomes `target` only if the block succeeds.
+
+    A file there is replaced. A folder with anything in it is only with `replace`.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", suffix=".part", dir=target.parent) as folder:
-        yield Path(folder, target.name)
-        Path(folder, target.name).replace(target)
+        new, old = Path(folder, target.name), Path(folder, f"{target.name}.old")
+        yield new
+        try:
+            if replace and target.is_dir():
+                target.rename(old)
+            new.replace(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
 
 
 def unpack(archives: Sequence[Path], target: Path) -> None:

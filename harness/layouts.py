@@ -44,7 +44,9 @@ CHESTX_OTHERS = [
 ISIC_LABELS = ["ISIC2018_Task3_Training_GroundTruth.csv", "HAM10000_metadata.csv", "HAM10000_metadata"]
 CHESTX_LABELS = ["Data_Entry_2017_v2020.csv", "Data_Entry_2017.csv", "sample_labels.csv"]
 # Siblings of the wanted folder that repeat its class names.
-SKIPPED = re.compile(r"allbands|_ms$|grayscale|segmented|^test|^val|with_augmentation", re.IGNORECASE)
+SKIPPED = re.compile(
+    r"allbands|_ms$|grayscale|segment(ed|ations)|^test|^val|with_augmentation", re.IGNORECASE
+)
 
 
 def subfolders(folder: Path) -> list[str]:
@@ -59,11 +61,16 @@ def walk(root: Path) -> Iterator[Path]:
         level = [folder / name for folder in level for name in subfolders(folder) if not SKIPPED.search(name)]
 
 
+def below(root: Path, folder: Path) -> str:
+    """What goes before a path in `folder` to make it relative to `root`."""
+    return "".join(f"{part}/" for part in folder.relative_to(root).parts)
+
+
 def class_folders(root: Path, is_class: Callable[[str], object]) -> Classes:
     """The classes of the shallowest folder that holds several."""
     for folder in walk(root):
         if len(list(filter(is_class, subfolders(folder)))) > 1:
-            prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
+            prefix = below(root, folder)
             say(f"class folders: {folder}")
             return {
                 c: [prefix + p for p in paths] for c, paths in read_folders(folder).items() if is_class(c)

@@ -1,5 +1,6 @@
 """The base of every learner: from files and prompts to features, with whatever is frozen computed once."""
 
+import math
 import random
 from collections.abc import Sequence
 from functools import cache
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 import episodes
 from clip import CLIP, Features, Prefix
+from harness.images import Loader
 
 if TYPE_CHECKING:
     from train import Config
@@ -33,6 +35,28 @@ class Support(NamedTuple):
     views: Prefix  # five an image, through the blocks that the learner leaves alone
     labels: Tensor  # (views,)
 
+    def take(self, rows: Tensor) -> "Support":
+        return Support(Prefix(*(x[rows] for x in self.views)), self.labels[rows])
+
+
+class StreamedSupport:
+    """A support set too large to hold, at 3 MB an image on a ViT-B/16. Each batch is made from the files."""
+
+    def __init__(self, learner: "Learner", paths: Sequence[Path], labels: Sequence[int], seed: int) -> None:
+        self.learner, self.paths, self.seed = learner, paths, seed
+        self.labels = torch.tensor(labels, device=learner.model.device).repeat_interleave(episodes.VIEWS)
+
+    @torch.no_grad()
+    def take(self, rows: Tensor) -> Support:
+        learner, views = self.learner, []
+        for image, view in (divmod(row, episodes.VIEWS) for row in rows.tolist()):
+            rng = random.Random(f"{self.seed}/{image}")  # so an image has the same five views every time
+            views.append(episodes.views(learner.image_loader(self.paths[image]), rng)[view])
+        with autocast(learner.model.device):
+            return Support(
+                learner.model.prefix(learner.pixels(views), learner.frozen_blocks), self.labels[rows]
+            )
+
 
 class Learner:
     """Owns what is tuned, and gives image and text features. This base tunes nothing: it is zero-shot."""
@@ -40,10 +64,12 @@ class Learner:
     frozen_blocks = 0  # the lowest vision blocks, which run once a view and not once a step
 
     def __init__(self, model: CLIP, config: "Config") -> None:
-        self.model, self.config, self.images = model, config, episodes.Loader(model.image_size)
+        self.model, self.config, self.image_loader = model, config, Loader(model.image_size)
         self.auxiliaries: dict[str, nn.Module] = {}  # by method, under --compile
         # One at a time, so that a cached feature does not depend on the episode that first needed it.
-        self.frozen_text = cache(lambda prompt: model.encode_text(model.tokenize([prompt])).layers)
+        self.frozen_text = cache(
+            torch.no_grad()(lambda prompt: model.encode_text(model.tokenize([prompt])).layers)
+        )
         self.frozen_image = cache(lambda path: self.encode_files([path]))
 
     def parameters(self) -> list[nn.Parameter]:
@@ -55,7 +81,7 @@ class Learner:
 
     def reset(self, prompts: list[str]) -> None:
         """Begin an episode with these classes."""
-        self.prompts = prompts
+        self.class_prompts, self.class_ids = prompts, self.model.tokenize(prompts)
         self.class_layers = torch.cat([self.frozen_text(prompt) for prompt in prompts])  # (ways, l, e)
 
     def encode_text(self) -> Features:
@@ -72,7 +98,7 @@ class Learner:
     def support(self, paths: Sequence[Path], labels: Sequence[int], rng: random.Random) -> Support:
         parts = []
         for path in paths:
-            views = episodes.views(self.images(path), rng)
+            views = episodes.views(self.image_loader(path), rng)
             with autocast(self.model.device):
                 parts.append(self.model.prefix(self.pixels(views), self.frozen_blocks))
         views_labels = torch.tensor(labels, device=self.model.device).repeat_interleave(episodes.VIEWS)
@@ -80,7 +106,7 @@ class Learner:
 
     @torch.no_grad()
     def encode_files(self, paths: Sequence[Path]) -> Tensor:
-        images = self.pixels([self.images(path) for path in paths])
+        images = self.pixels([self.image_loader(path) for path in paths])
         with autocast(self.model.device):
             return self.encode_image(images, layers=False).final
 
@@ -89,3 +115,11 @@ class Learner:
             return torch.cat([self.frozen_image(path) for path in paths])
         size = self.config.batch_size
         return torch.cat([self.encode_files(paths[i : i + size]) for i in range(0, len(paths), size)])
+
+
+def check_finite(losses: list[Tensor]) -> None:
+    for step, loss in enumerate(torch.stack(losses).tolist(), 1):
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"the loss is not finite ({loss}) at step {step}; lower --lr or --fusion-lr"
+            )

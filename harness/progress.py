@@ -60,6 +60,11 @@ class StatusLine:
         if self.open:
             say("")
 
+    def note(self, text: str) -> None:
+        """A line that stays, below the one being rewritten."""
+        say("\n" * self.open + text)
+        self.open = False
+
     def show(self, text: str, keep: bool = False) -> None:
         if sys.stderr.isatty():
             width = shutil.get_terminal_size().columns - 1

@@ -19,7 +19,10 @@ from harness.files import atomic
 from harness.team import ALONE, Team
 
 FORMAT = 1  # of the folder as a whole
-NOT_SETTINGS = ("episodes", "data_root", "out", "device", "scan", "compile")  # free to change on resuming
+NOT_SETTINGS = ("episodes", "data_root", "out", "device", "scan", "compile", "class_list")  # free to change
+ADDED = {
+    "tune": "vision"
+}  # stored only when they differ, so that runs from before them match and keep their name
 SHARED = "every node needs the same data and model, and an --out on a disk that all share"
 Record = dict[str, Any]
 
@@ -65,7 +68,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def check_settings(folder: Path, settings: dict[str, Any]) -> None:
-    theirs = read_settings(folder)
+    theirs, settings = ADDED | read_settings(folder), ADDED | settings
     differences = [
         f"{key} differs"  # hashes and lists are no help to read
         if key in ("data", "names", "model")
@@ -106,6 +109,7 @@ class Results:
 
     def __init__(self, config: dict[str, Any], identity: dict[str, Any], team: Team = ALONE) -> None:
         settings = {key: value for key, value in config.items() if key not in NOT_SETTINGS} | identity
+        settings = {key: value for key, value in settings.items() if (key, value) not in ADDED.items()}
         folder = Path(config["out"]) if config["out"] else default_folder(config, settings)
         self.config, self.settings, self.episodes = config, settings, config["episodes"]
         self.folder, self.team, self.share = folder, team, range(team.rank, self.episodes, team.size)
@@ -138,7 +142,7 @@ class Results:
             os.fsync(file.fileno())
         self.records[record["episode"]], self.ran = record, True
 
-    def summarise(self, device: torch.device, scan_backend: str) -> dict[str, Any]:
+    def summarise(self, device: torch.device, scan_backend: str, **more: Any) -> dict[str, Any]:
         if self.team.size > 1:
             self.team.wait()
             self.records = read_records(self.folder)
@@ -153,7 +157,7 @@ class Results:
             with suppress(OSError, ValueError, KeyError):
                 machine = {key: json.loads(file.read_bytes())[key] for key in machine}
         figures = {"accuracy": statistics.fmean(values), "ci95": interval(values), "episodes": len(values)}
-        summary = {"format": FORMAT, **figures, "config": self.config, **machine}
+        summary = {"format": FORMAT, **figures, "config": self.config, **machine, **more}
         if self.team.rank == 0:
             write_json(file, summary)
         return summary | {"folder": str(self.folder)}

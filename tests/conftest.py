@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -173,3 +174,14 @@ def server(monkeypatch, tmp_path):
     yield hub
     hub.shutdown()
     hub.server_close()
+
+
+def refusal(main, arguments):
+    with pytest.raises(SystemExit) as exit:
+        main(list(map(str, arguments)))
+    return str(exit.value)
+
+
+def examples(page):
+    """A page's Python blocks."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)

@@ -61,4 +61,6 @@ def test_the_wheel_runs_the_demo_beside_another_clip(tmp_path, flags):
     (site / "clip/__init__.py").write_text("OTHER = True")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run(site / "bin/vtt-train", *argv(flags | {"data": "demo"}), **options).startswith("accuracy ")
+    labelling = ["--model", flags["model"], "--classes", "a", "b", "--images", flags["data"]]
+    assert run(site / "bin/vtt-predict", *labelling, **options).count(".png,") == 48
     assert run(sys.executable, "-c", "import clip; print(clip.OTHER)", **options) == "True\n"

@@ -17,6 +17,7 @@ import episodes
 import train
 from conftest import argv
 from experiments.bench import measure, scan, step
+from harness import images
 from test_ssm_scan import DEVICE, needs_triton
 from test_train import setup, tuned
 
@@ -36,23 +37,28 @@ def test_that_check_notices_a_missing_projection(tiny_clip, monkeypatch):
 
 
 def test_the_last_block_skips_tokens_that_nothing_reads(tiny_model):
-    case, outcomes, lengths = step.Case(tiny_model, CPU, batch_size=3), [], []
-    towers = case.learner.model.vision, case.learner.model.text
-    for tower in towers:
-        tower.blocks[-1].register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
+    case, outcomes, work = step.Case(tiny_model, CPU, batch_size=3), [], []
     for _ in range(2):
         torch.manual_seed(0)  # even the dropout masks are the same
-        outcomes.append(case.gradients())
-        towers[0].pooled = towers[1].pooled = None
-    assert min(lengths[:2]) == 1 < min(lengths[2:])
+        work.append(step.count(lambda: outcomes.append(case.gradients())))
+        case.learner.model.vision.pooled = case.learner.model.text.pooled = None
+    assert work[0] < 0.97 * work[1]
     assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 
 
-def test_a_wrapped_last_block_still_gets_every_token(tiny_clip):
-    model, images = backbones.load(tiny_clip).train(), torch.randn(2, 3, 32, 32)
-    before = model.encode_image(images)
-    model.vision.blocks[-1] = torch.nn.Sequential(model.vision.blocks[-1])
-    assert_close(model.encode_image(images), before)
+@pytest.mark.parametrize("change", ["block", "attention", "hook", "pooling"])
+def test_outside_code_at_the_last_block_still_gets_every_token(tiny_clip, change):
+    model, pixels = backbones.load(tiny_clip), torch.randn(2, 3, 32, 32)
+    block = model.vision.blocks[-1]
+    if change == "block":
+        model.vision.blocks[-1] = torch.nn.Sequential(block)
+    elif change == "attention":
+        block.attn = torch.nn.Sequential(block.attn)
+    elif change == "hook":
+        block.mlp.register_forward_hook(lambda _, args, out: out.flip(1))
+    else:
+        model.vision.pool = lambda x: x.mean(1)[:, :24]
+    assert_close(model.train().encode_image(pixels), model.eval().encode_image(pixels))
 
 
 def test_quick_gelu_is_its_definition():
@@ -119,11 +125,11 @@ def test_the_next_episode_is_read_in_the_background(flags, monkeypatch):
     method = train.Method("lora", lambda *args: learners.append(train.LoRALearner(*args)) or learners[0])
     train.run(train.configure(**flags | {"episodes": 6}), method)
     assert sum(here) <= 18 and len(here) - sum(here) == 5 * 18
-    assert len(learners[0].images.ahead) <= 2 * 18
+    assert len(learners[0].image_loader.ahead) <= 2 * 18
 
 
 def test_a_bad_image_ahead_waits_for_its_own_episode(tmp_path):
-    loader = episodes.Loader(8)
+    loader = images.Loader(8)
     loader.prefetch([tmp_path / "gone.jpg"])
     with pytest.raises(ValueError, match="cannot read .*gone.jpg"):
         loader(tmp_path / "gone.jpg")

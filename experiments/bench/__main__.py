@@ -1,4 +1,3 @@
-import argparse
 import os
 from collections.abc import Sequence
 
@@ -10,26 +9,19 @@ from harness import cli, results
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "python -m experiments.bench",
-        description=bench.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = cli.new_parser(bench.__doc__, prog="python -m experiments.bench")
     parser.add_argument("what", choices=["flops", "scan", "step", "growth", "gpu"])
     parser.add_argument(
         "--model", choices=["clip", "siglip2"], help="the shape (default: both; growth: clip)"
     )
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...")
-    parser.add_argument("--batch-size", type=int, default=25, help="for flops and step (default: 25)")
-    parser.add_argument("--rounds", type=int, default=5, help="timings of each contender (default: 5)")
+    parser.add_argument("--batch-size", type=cli.count, default=25, help="for flops and step (default: 25)")
+    parser.add_argument("--rounds", type=cli.count, default=5, help="timings of each contender (default: 5)")
     parser.add_argument("--compile", action="store_true", help="step: add the compiled step; growth: use it")
     args = parser.parse_args(argv)
-    if min(args.batch_size, args.rounds) < 1:
-        parser.error("--batch-size and --rounds must be at least 1")
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts CPU memory is talkative
-    with cli.plain_errors():
+    with cli.plain_errors("interrupted"):
         device = cli.find_device(args.device)
         if args.what == "gpu" and device.type != "cuda":
             raise ValueError("gpu needs a CUDA device; the other benchmarks also run on a CPU")

@@ -1,5 +1,6 @@
 """Whole episodes through train.run: their time, whether memory grows, and the start on a large folder."""
 
+import gc
 import os
 import statistics
 import subprocess
@@ -34,7 +35,11 @@ def write_images(root: Path, classes: int, each: int) -> str:
 
 def memory(device: torch.device) -> str:
     resident = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) * 1024
-    host = f"{resident / 1e6:,.0f} MB resident"
+    storages = (
+        x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)
+    )
+    live = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    host = f"{live / 1e6:,.0f} MB of tensors, {resident / 1e6:,.0f} MB resident"
     on_gpu = device.type == "cuda"
     return host + (
         f", {torch.cuda.max_memory_reserved(device) / 1e6:,.0f} MB at most on the GPU" if on_gpu else ""
@@ -49,7 +54,7 @@ def measure(name: str, device: torch.device, compile: bool, short: bool) -> None
     starts: list[float] = []
 
     def classify(*args: Any) -> torch.Tensor:
-        if len(starts) in (10, 50, count):
+        if len(starts) % 10 == 0:
             answer(f"after {len(starts)} episodes: {memory(device)}")
         return train.nearest_text(*args)
 
