@@ -1,0 +1,30 @@
+"""What the experiments' commands share: train.py's flags plus their own, and where their figures go."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import backbones
+import train
+from clip import CLIP
+from harness import cli, datasets
+from harness.team import join
+
+C = TypeVar("C", bound=train.Config)
+
+
+@contextmanager
+def command(kind: type[C], description: str, argv: Sequence[str] | None, **defaults: Any) -> Iterator[C]:
+    """Yield the flags as a `kind`, with train.py's presets, plain errors and sharing under torchrun."""
+    with cli.plain_errors(), join():
+        flags = defaults | cli.parse(kind, list(train.PRESETS), description, argv, defaults)
+        yield kind(**train.recipe(**flags))
+
+
+def load(config: train.Config) -> tuple[datasets.Dataset, CLIP]:
+    """The data and the model, for a figure that needs no run."""
+    device = cli.find_device(config.device)
+    dataset = datasets.load(config.data, config.data_root, config.names, config.class_list)
+    model = backbones.load(config.model, config.activation).to(device)
+    dataset.check_prompts(config.template, model.tokenize)
+    return dataset, model

@@ -1,0 +1,87 @@
+"""A Markdown table of runs, finished or not.
+
+    python -m experiments.compare runs/lora runs/vtt runs/lstm
+
+Each run is paired with the first above it that saw the same episodes: the difference is taken episode by
+episode, which cancels how hard each one is.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from os.path import expanduser
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from clip import read_json
+from experiments import paper
+from harness import cli, results
+from harness.progress import say
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.records = folder, results.read_records(folder)
+        if not self.records or not (folder / "settings.json").is_file():
+            raise FileNotFoundError(f"{folder} is no run's folder, or has no finished episode")
+        self.settings, self.summary = results.read_settings(folder), dict[str, Any]()
+        with suppress(FileNotFoundError):  # an unfinished run has none
+            self.summary = read_json(folder / "summary.json")
+
+    def differences(self, other: "Run") -> list[float]:
+        """Ours less theirs on the episodes that both ran; none unless those had the very same images."""
+        pairs = [(record, other.records[i]) for i, record in self.records.items() if i in other.records]
+        same = all(a[key] == b[key] for a, b in pairs for key in ("classes", "support", "query"))
+        same &= self.settings["data"] == other.settings["data"]
+        return [a["accuracy"] - b["accuracy"] for a, b in pairs] if same else []
+
+
+def estimate(values: list[float], sign: str = "") -> str:
+    ci95 = results.interval(values)
+    return f"{fmean(values):{sign}.2f}" + ("" if ci95 is None else f" ± {ci95:.2f}")
+
+
+def text(words: object) -> str:
+    """As Markdown that shows exactly these words."""
+    return re.sub(r"[\\`*_~|<>\[\]&$]", r"\\\g<0>", " ".join(str(words).split()))
+
+
+def table(folders: Sequence[Path]) -> str:
+    runs = list(map(Run, folders))
+    rows = [
+        ["Run", "Method", "Shots", "Episodes", "Accuracy, %", "Paired difference", "The paper's"],
+        ["---"] * 7,
+    ]
+    for i, run in enumerate(runs):
+        paired = ""
+        for other in runs[:i]:
+            if differences := run.differences(other):
+                paired = f"{estimate(differences, '+')} against {text(other.folder)}, on {len(differences)}"
+                break
+        if i and not paired:
+            paired = "refused: different episodes"
+            say(f"{run.folder} is not paired: no run above has its data, seed, ways, shots and queries")
+        accuracy = estimate([record["accuracy"] for record in run.records.values()])
+        changes = [
+            f"{key} {run.settings[key]}" for key in ("tune", "remove", "emphasize") if run.settings.get(key)
+        ]
+        cells = (
+            run.folder,
+            ", ".join([run.settings["method"], *changes]),
+            run.settings["shots"],
+            len(run.records),
+        )
+        rows.append([*map(text, cells), accuracy, paired, paper.figure(run.settings, run.summary)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = cli.new_parser(__doc__)
+    parser.add_argument("folders", nargs="+", type=expanduser, metavar="DIR")
+    with cli.plain_errors("interrupted"):
+        cli.answer(table(list(map(Path, parser.parse_args(argv).folders))))
+
+
+if __name__ == "__main__":
+    main()
