@@ -142,9 +142,17 @@ def views(image: Image.Image, rng: random.Random) -> list[Image.Image]:
     return [image, flip(jitter(rotate(image))), rotate(image), jitter(image), flip(image)]
 
 
-def to_tensor(images: Sequence[Image.Image], mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images])) / 255  # (b, size, size, 3)
-    return ((pixels - torch.tensor(mean)) / torch.tensor(std)).permute(0, 3, 1, 2).contiguous()
+def to_tensor(
+    images: Sequence[Image.Image],
+    mean: Sequence[float],
+    std: Sequence[float],
+    device: torch.device | None = None,
+) -> Tensor:
+    """(b, 3, size, size). The bytes go to `device` first, so that a GPU does the arithmetic."""
+    pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images])).to(device)
+    pixels = pixels.permute(0, 3, 1, 2).contiguous() / 255
+    centre, spread = pixels.new_tensor([mean, std])[..., None, None]
+    return (pixels - centre) / spread
 
 
 def batches(count: int, size: int, steps: int, rng: random.Random) -> Tensor:

@@ -79,7 +79,7 @@ class Classifier:
     @torch.no_grad()
     def logits(self, images: Sequence[Image]) -> Tensor:
         """Eq. 1, for images from `episodes.load_image`: (images, classes)."""
-        pixels = episodes.to_tensor(images, self.model.mean, self.model.std).to(self.model.device)
+        pixels = episodes.to_tensor(images, self.model.mean, self.model.std, self.model.device)
         with train.autocast(self.model.device):
             features = self.model.encode_image(pixels, layers=False).final
         if not (scores := train.logits(features, self.text)).isfinite().all():

@@ -41,7 +41,7 @@ def grad_cam(model: CLIP, image: Image, prompt: str) -> dict[str, Any]:
     text = model.encode_text(model.tokenize([prompt]), layers=False).final
     norm = model.vision.norm if hasattr(model.vision, "head") else model.vision.blocks[-1].norm1
     with norm.register_forward_hook(watch):
-        pixels = episodes.to_tensor([image], model.mean, model.std).to(model.device)
+        pixels = episodes.to_tensor([image], model.mean, model.std, model.device)
         similarity = F.cosine_similarity(model.encode_image(pixels, layers=False).final, text)[0]
     side = model.image_size // model.vision.patches.stride[0]
     tokens, gradient = (x[0, -side * side :] for x in (seen[0], *torch.autograd.grad(similarity, seen)))

@@ -92,7 +92,7 @@ class Learner:
         return self.model.encode_image(images, layers)
 
     def pixels(self, images: Sequence[Image]) -> Tensor:
-        return episodes.to_tensor(images, self.model.mean, self.model.std).to(self.model.device)
+        return episodes.to_tensor(images, self.model.mean, self.model.std, self.model.device)
 
     @torch.no_grad()
     def support(self, paths: Sequence[Path], labels: Sequence[int], rng: random.Random) -> Support:

@@ -16,7 +16,7 @@ import dgso
 import episodes
 import train
 from conftest import argv
-from experiments.bench import measure, scan, step
+from experiments.bench import growth, measure, scan, step
 from harness import images
 from test_ssm_scan import DEVICE, needs_triton
 from test_train import setup, tuned
@@ -217,6 +217,18 @@ def test_contenders_alternate_after_a_warm_up_and_peaks_are_counted(capsys):
     measure.race({"a": partial(work, "a", 2_000_000), "b": partial(work, "b", 500_000)}, CPU, 3, 1)
     assert "".join(order) == "ab" + "abbaab"
     assert [line.split("|")[-2].strip() for line in capsys.readouterr().out.splitlines()[2:]] == ["8", "2"]
+
+
+def test_the_step_and_growth_benchmarks_run_to_their_tables(tiny_clip, monkeypatch, capsys):
+    for module in (step, growth):
+        monkeypatch.setattr(module, "write_random", lambda *args, **options: tiny_clip)
+    monkeypatch.setattr(
+        growth, "write_images", lambda root, *sizes, write=growth.write_images: write(root, 5, 22)
+    )
+    step.compare("clip", CPU, batch_size=2, rounds=1, compile=False)
+    growth.measure("clip", CPU, compile=False, short=True)
+    out = capsys.readouterr().out
+    assert all(words in out for words in ("| transformers + peft | ", "| ours | ", "after 10 episodes: "))
 
 
 def test_the_scan_benchmark_checks_its_peers(monkeypatch, capsys):
