@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         axes.set_xticks(range(len(numbers)), list(numbers))
         axes.set(
             ylabel="a query's cosine with the text",
-            title=f"{figures.title(config)}: {len(records)} episode(s)",
+            title=figures.title(config, episodes=len(records)),
         )
         figure.legend(frameon=False, loc="outside lower center", ncols=2)
         figures.save(figure, {"episodes": len(records), **numbers}, config.out or "runs/figures", "alignment")

@@ -28,9 +28,10 @@ def new(width: float, height: float) -> "Figure":
     return Figure((width, height), dpi=130, layout="constrained")
 
 
-def title(config: Any, method: str | None = None) -> str:
+def title(config: Any, method: str | None = None, episodes: int = 0) -> str:
     data, model = (Path(path).absolute().name for path in (config.data, config.model))
-    return f"{data}, {model}" + (f", {method}" if method else "")
+    count = f": {episodes} episode{'s' * (episodes > 1)}" if episodes else ""
+    return f"{data}, {model}" + (f", {method}" if method else "") + count
 
 
 def save(figure: "Figure", numbers: dict[str, Any], folder: str | Path, name: str) -> None:

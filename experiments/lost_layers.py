@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder, records = run(config)
         numbers = summarise(records) | {"method": config.method}
         draw(axes := figure.subplots(), numbers)
-        axes.set_title(f"{figures.title(config, config.method)}: {len(records)} episode(s)")
+        axes.set_title(figures.title(config, config.method, len(records)))
         skipped = ", ".join(f"{value:.1f}" for value in numbers["without_layer"])
         cli.answer(f"all blocks: {numbers['full']:.2f}%; without block 1, 2, ...: {skipped}")
         figures.save(figure, numbers, folder, "lost_layers")
