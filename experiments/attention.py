@@ -99,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         config = train.Config(template=args.template or (card.template if card else train.Config.template))
         words = [(card.classes if card else {}).get(label) or datasets.readable(label) for label in labels]
         prompts = [config.template.replace("{}", name) for name in words]
-        figure = figures.new(2.1 * (3 + len(args.adapter)), 2.4 * len(files))
+        figure = figures.new(2.1 * (3 + len(args.adapter)), 2.5 * len(files) + 0.2)
         pictures = [episodes.load_image(file, 224) for file in files]
 
         name, maps = args.model or (card.model if card else config.model), []
