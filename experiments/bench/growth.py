@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,10 +36,12 @@ def write_images(root: Path, classes: int, each: int) -> str:
 
 def memory(device: torch.device) -> str:
     resident = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) * 1024
-    storages = (
-        x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)
-    )
-    live = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    sizes = {}
+    for x in gc.get_objects():
+        if type(x) in (torch.Tensor, torch.nn.Parameter):
+            with suppress(RuntimeError):  # compiling leaves tensors behind that have no memory
+                sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+    live = sum(size for address, size in sizes.items() if address)
     host = f"{live / 1e6:,.0f} MB of tensors, {resident / 1e6:,.0f} MB resident"
     on_gpu = device.type == "cuda"
     return host + (
