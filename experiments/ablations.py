@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 import train
 import vtt
-from clip import CLIP, Features, Prefix
+from clip import CLIP, Features
 from episodes import VIEWS
 from experiments import compare
 from experiments.command import command
@@ -80,9 +80,9 @@ def nearest_absorbed(
     text_weight: float, learner: train.Learner, module: Any, support: Any, queries: Tensor
 ) -> Tensor:
     """Table 5 (a, b). A' needs a label, so each class's is the mean over its support images' plain views."""
-    text, labels = learner.encode_text(), support.labels[::VIEWS]
+    text, (views, labels) = learner.encode_text(), support.take(torch.arange(0, len(support.labels), VIEWS))
     with train.autocast(learner.model.device):
-        image = learner.encode_image(Prefix(*(x[::VIEWS] for x in support.views)), layers=True)
+        image = learner.encode_image(views, layers=True)
         A_prime = F.normalize(module.absorbed(image.layers, text.layers[labels]).float(), dim=1)
     classes = F.normalize(F.one_hot(labels).T.float() @ A_prime, dim=1)
     return train.logits(queries, classes + text_weight * F.normalize(text.final.float(), dim=1))

@@ -1,4 +1,4 @@
-"""What the experiments' commands share: train.py's flags plus their own, and where their figures go."""
+"""What the experiments' commands share: train.py's flags plus their own, and loading what those name."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -16,7 +16,7 @@ import backbones
 import clip
 import lora
 from backbones import export, siglip2
-from harness.files import atomic
+from harness.files import atomic, filled
 from harness.results import write_json
 
 FORMAT = 1
@@ -59,7 +59,7 @@ def check_target(folder: Path, model: str, overwrite: bool) -> None:
             raise FileExistsError(
                 f"--save {folder} holds {path.name}, no part of an adapter: name a new folder"
             )
-    if any(folder.glob("*")) and not (folder / CARD).is_file():
+    if filled(folder) and not (folder / CARD).is_file():
         raise FileExistsError(f"--save {folder} is in use, and has no {CARD}: name a new folder")
     if (folder / CARD).is_file() and not overwrite:
         raise FileExistsError(f"{folder} already holds an adapter: pass --overwrite to replace it")

@@ -15,6 +15,7 @@ from episodes import SUFFIXES, entries, read_folders
 from harness import images, layouts
 from harness.download import DownloadError, HubFile, download
 from harness.files import filled, unpack
+from harness.layouts import Benchmark
 from harness.meta_dataset import MEMBERS
 from harness.progress import say
 from harness.tables import read_class_list, read_names
@@ -48,16 +49,6 @@ def fetch_isic(folder: Path) -> None:
     unpack(archives, folder)
     for archive in fetched:
         archive.unlink()
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    read: Callable[[Path], layouts.Classes]
-    looks_for: str
-    source: str
-    classes: int
-    fetch: Callable[[Path], None] | None = None
-    names: dict[str, str] = field(default_factory=dict)
 
 
 BENCHMARKS = {
@@ -188,7 +179,7 @@ def identify(data: str) -> str | None:
 
 
 def read_benchmark(name: str, folder: Path) -> layouts.Classes:
-    benchmark = BENCHMARKS.get(name) or Benchmark(*MEMBERS[name][:4])
+    benchmark = BENCHMARKS.get(name) or MEMBERS[name]
     advice = f"Get {benchmark.source} and unpack it into {folder.absolute()}, or change --data-root."
     if benchmark.fetch and not filled(folder):
         try:
@@ -229,9 +220,8 @@ def load(
             raise ValueError(f"the name of the folder {name!a} in {root} is not UTF-8: rename it")
         if heic := [path for path in paths if path.lower().endswith((".heic", ".heif"))]:
             raise ValueError(f"{root / heic[0]} is a HEIC file, which cannot be read: convert these to JPEG")
-    given = BENCHMARKS[benchmark].names if benchmark in BENCHMARKS else {}
-    if benchmark in MEMBERS:
-        given = {name: readable(MEMBERS[benchmark].words(name)) for name in classes}
-    given = given | (read_names(Path(names), list(classes)) if names else {})
-    dataset = Dataset(root, classes, {name: given.get(name) or readable(name) for name in classes}, benchmark)
+    known = (MEMBERS | BENCHMARKS).get(benchmark or "")
+    given = (known.names if known else {}) | (read_names(Path(names), list(classes)) if names else {})
+    words = {name: given.get(name) or readable(known.words(name) if known else name) for name in classes}
+    dataset = Dataset(root, classes, words, benchmark)
     return dataset.only(read_class_list(Path(class_list), list(classes))) if class_list else dataset

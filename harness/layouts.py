@@ -6,6 +6,7 @@ that folder}, or nothing if the set is not there.
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from episodes import entries, list_images, read_folders
@@ -47,6 +48,17 @@ CHESTX_LABELS = ["Data_Entry_2017_v2020.csv", "Data_Entry_2017.csv", "sample_lab
 SKIPPED = re.compile(
     r"allbands|_ms$|grayscale|segment(ed|ations)|^test|^val|with_augmentation", re.IGNORECASE
 )
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    read: Callable[[Path], Classes]
+    looks_for: str
+    source: str
+    classes: int
+    fetch: Callable[[Path], None] | None = None
+    names: dict[str, str] = field(default_factory=dict)
+    words: Callable[[str], str] = str  # for a class not in `names`, before it is made readable
 
 
 def subfolders(folder: Path) -> list[str]:

@@ -3,14 +3,14 @@ class that it finds: --class-list picks a split.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from clip import read_json
 from episodes import entries, list_images, read_folders
 from harness.images import read_array
-from harness.layouts import Classes, below, class_folders, label_file, subfolders, walk
+from harness.layouts import Benchmark, Classes, below, class_folders, label_file, subfolders, walk
 from harness.progress import say
 
 DRAWINGS = 2000  # of each Quickdraw class; all 50 million would not fit in a listing
@@ -146,42 +146,35 @@ def mscoco(root: Path) -> Classes:
     return gather(root, ((name, crop(image, *one["bbox"])) for name, image, one in annotations(file)), folder)
 
 
-class Member(NamedTuple):
-    read: Callable[[Path], Classes]
-    looks_for: str
-    source: str
-    classes: int
-    words: Callable[[str], str] = str  # from a class to its name, before that is made readable
-
-
 VGG, BY_HAND = (
     "https://www.robots.ox.ac.uk/~vgg/data",
     "the class folders that docs/data.md shows how to make",
 )
 # fmt: off
 MEMBERS = {
-    "omniglot": Member(omniglot, "folders such as Greek/character01",
-                       "the two images_*.zip from https://github.com/brendenlake/omniglot", 1623,
-                       lambda name: re.sub(r"-character0*", " character ", name)),
-    "gtsrb": Member(gtsrb, "class folders such as 00014",
-                    "GTSRB_Final_Training_Images.zip from "
-                    "https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e19370", 43,
-                    lambda name: f"{SIGNS[int(name)]} traffic sign"),
-    "mscoco": Member(mscoco, "train2017/ and instances_train2017.json",
-                     "zips/train2017.zip and annotations/annotations_trainval2017.zip from "
-                     "http://images.cocodataset.org", 80),
-    "dtd": Member(dtd, "images/ with class folders", f"{VGG}/dtd/download/dtd-r1.0.1.tar.gz", 47),
-    "cub": Member(cub, "class folders such as 001.Black_footed_Albatross",
-                  "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz", 200,
-                  lambda name: name[4:]),
-    "quickdraw": Member(quickdraw, "a .npy file a class", "gs://quickdraw_dataset/full/numpy_bitmap", 345),
-    "aircraft": Member(aircraft, "images_box.txt",
-                       f"{VGG}/fgvc-aircraft/archives/fgvc-aircraft-2013b.tar.gz", 100),
-    "flowers": Member(lambda root: {} if (root / "jpg").is_dir() else read_folders(root),
-                      "class folders", BY_HAND, 102),
-    "fungi": Member(fungi, "images/, train.json and val.json",
-                    "fungi_train_val.tgz and train_val_annotations.tgz from "
-                    "https://labs.gbif.org/fgvcx/2018", 1394),
-    "mini-imagenet": Member(read_folders, "class folders", BY_HAND, 20),
+    "omniglot": Benchmark(omniglot, "folders such as Greek/character01",
+                          "the two images_*.zip from https://github.com/brendenlake/omniglot", 1623,
+                          words=lambda name: re.sub(r"-character0*", " character ", name)),
+    "gtsrb": Benchmark(gtsrb, "class folders such as 00014",
+                       "GTSRB_Final_Training_Images.zip from "
+                       "https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e19370", 43,
+                       words=lambda name: f"{SIGNS[int(name)]} traffic sign"),
+    "mscoco": Benchmark(mscoco, "train2017/ and instances_train2017.json",
+                        "zips/train2017.zip and annotations/annotations_trainval2017.zip from "
+                        "http://images.cocodataset.org", 80),
+    "dtd": Benchmark(dtd, "images/ with class folders", f"{VGG}/dtd/download/dtd-r1.0.1.tar.gz", 47),
+    "cub": Benchmark(cub, "class folders such as 001.Black_footed_Albatross",
+                     "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz", 200,
+                     words=lambda name: name[4:]),
+    "quickdraw": Benchmark(quickdraw, "a .npy file a class",
+                           "gs://quickdraw_dataset/full/numpy_bitmap", 345),
+    "aircraft": Benchmark(aircraft, "images_box.txt",
+                          f"{VGG}/fgvc-aircraft/archives/fgvc-aircraft-2013b.tar.gz", 100),
+    "flowers": Benchmark(lambda root: {} if (root / "jpg").is_dir() else read_folders(root),
+                         "class folders", BY_HAND, 102),
+    "fungi": Benchmark(fungi, "images/, train.json and val.json",
+                       "fungi_train_val.tgz and train_val_annotations.tgz from "
+                       "https://labs.gbif.org/fgvcx/2018", 1394),
+    "mini-imagenet": Benchmark(read_folders, "class folders", BY_HAND, 20),
 }
 # fmt: on

@@ -20,9 +20,8 @@ from harness.team import ALONE, Team
 
 FORMAT = 1  # of the folder as a whole
 NOT_SETTINGS = ("episodes", "data_root", "out", "device", "scan", "compile", "class_list")  # free to change
-ADDED = {
-    "tune": "vision"
-}  # stored only when they differ, so that runs from before them match and keep their name
+# Later settings are stored only when they differ from these, so that older runs match and keep their name.
+ADDED = {"tune": "vision"}
 SHARED = "every node needs the same data and model, and an --out on a disk that all share"
 Record = dict[str, Any]
 
