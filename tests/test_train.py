@@ -33,6 +33,11 @@ def tuned(flags, index=0, **changes):
     return record | {"seconds": 0}, [p.detach() for p in learner.parameters()], steps
 
 
+def use_half(monkeypatch, dtype):
+    for module in ("train", "harness.learner"):  # the step; the support's frozen blocks and the queries
+        monkeypatch.setattr(f"{module}.half_type", lambda device: dtype)
+
+
 def test_the_defaults_are_the_recipe():
     recipe = {
         **{"model": "clip", "method": "vtt", "ways": 5, "queries": 15, "episodes": 800, "steps": 250},
@@ -101,6 +106,16 @@ def test_every_lora_tensor_moves_and_no_base_tensor(flags, tiny_model, method):
     depth = len(learner.model.vision.blocks)
     assert moved == {f"vision.blocks.{i}.attn.{x}.{m}" for i in range(depth) for x in "qkv" for m in "AB"}
     assert {name for name, p in learner.model.named_parameters() if p.requires_grad} == moved
+
+
+def test_dropout_acts_in_every_step_and_on_no_query(flags):
+    method, learner, dataset = setup(flags)
+    modes, adapter = [], next(iter(lora.adapters(learner.model).values()))
+    adapter.register_forward_hook(lambda layer, args, out: modes.append(layer.training))
+    for index in range(2):
+        train.run_episode(method, learner, dataset, index)
+    assert modes == ([True] * 4 + [False] * 2) * 2  # 4 steps, then 12 queries in batches of 6
+    assert tuned(flags)[2][-1].loss_ce != tuned(flags, dropout=0.0)[2][-1].loss_ce
 
 
 def test_no_episode_inherits_from_the_last(flags):
@@ -188,9 +203,9 @@ def test_zero_shot_encodes_each_image_and_prompt_once(flags):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_mixed_precision_path_tracks_float32(flags, tiny_model, monkeypatch, dtype):
     changes = {"model": tiny_model, "steps": 40, "stop": False, "dropout": 0.0, "device": DEVICE}
-    monkeypatch.setattr(train, "half_type", lambda device: None)
+    use_half(monkeypatch, None)
     exact = tuned(flags, **changes | {"steps": 1})[2][0]
-    monkeypatch.setattr(train, "half_type", lambda device: dtype)
+    use_half(monkeypatch, dtype)
     _, tensors, steps = tuned(flags, **changes)
     assert steps[0].loss_vtt != exact.loss_vtt
     assert_close((steps[0].loss_ce, steps[0].loss_vtt), (exact.loss_ce, exact.loss_vtt), atol=0.02, rtol=0.05)
@@ -205,6 +220,6 @@ def test_a_cpu_stays_in_float32():
 
 @needs_triton
 def test_training_through_the_kernels_equals_training_through_the_loop(flags, monkeypatch):
-    monkeypatch.setattr(train, "half_type", lambda device: None)
+    use_half(monkeypatch, None)
     kernels, loop = (tuned(flags, scan=scan, steps=3, device=DEVICE)[2] for scan in ("triton", "torch"))
     assert_close(kernels, loop, atol=1e-3, rtol=1e-3)

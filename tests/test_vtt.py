@@ -52,10 +52,12 @@ def test_mamba_block_matches_mambapy(backend):
 
 
 def test_mamba_starts_as_usual():
+    torch.manual_seed(0)
     block = vtt.MambaBlock(512)
     assert_close(block.A_log.exp(), torch.arange(1.0, 17).expand(512, 16))
     delta = F.softplus(block.dt_proj.bias)
     assert 0.00099 < delta.min() < 0.002 and 0.05 < delta.max() < 0.101
+    assert 0.007 < delta.median() < 0.014  # log-uniform: the geometric middle, 0.01
     assert block.dt_proj.in_features == 32 and block.D.eq(1).all()
 
 
