@@ -85,7 +85,9 @@ def gather(root: Path, rows: Iterator[tuple[str, str | None]], folder: Path) -> 
 
 
 def read_lines(file: Path, pattern: str, form: str) -> Iterator[tuple[str, ...]]:
-    for number, line in enumerate(file.read_text(encoding="utf-8-sig", errors="replace").splitlines(), 1):
+    if not (text := file.read_text(encoding="utf-8-sig", errors="replace")).strip():
+        raise ValueError(f"{file} is empty: unpack it again")
+    for number, line in enumerate(text.splitlines(), 1):
         if match := re.fullmatch(pattern, " ".join(line.split())):
             yield match.groups()
         elif line.strip():

@@ -117,6 +117,9 @@ def test_aircraft_are_cut_to_their_boxes():
     dataset = datasets.load("aircraft")
     assert {name: len(paths) for name, paths in dataset.classes.items()} == {"Cessna 172": 1, "F/A-18": 2}
     assert np.array_equal(first_image(dataset, "F/A-18", 20), PIXELS[5:25, 2:22])
+    put(f"{top}/images_variant_test.txt", "\n")
+    with pytest.raises(ValueError, match="images_variant_test.txt is empty"):
+        datasets.load("aircraft")
     put(f"{top}/images_box.txt", "0001 3 6\n")
     with pytest.raises(ValueError, match="images_box.txt, line 1"):
         datasets.load("aircraft")
