@@ -2,7 +2,7 @@
 
     python -m experiments.attention --model siglip2 --images River/1.jpg --remove 2 --adapter my_adapter
 
-The columns are the image, the untuned model, the same without one text block, and each adapter.
+The columns are the image, the untuned model or --baseline, that without one text block, and each adapter.
 """
 
 import textwrap
@@ -67,6 +67,7 @@ def parse(argv: Sequence[str] | None) -> Any:
         metavar="DIR",
         help="from --save",
     )
+    add("--baseline", type=expanduser, metavar="DIR", help="an adapter, in the untuned model's place")
     add("--remove", type=cli.count, help="the text block to remove, from 1 (default: the middle one)")
     add("--model", type=expanduser, help="the backbone (default: the first adapter's, or clip)")
     add("--template", help=f"default: the first adapter's, or {train.Config.template}")
@@ -79,12 +80,15 @@ def parse(argv: Sequence[str] | None) -> Any:
 def columns(args: Any, name: str, activation: str | None) -> Iterator[tuple[str, CLIP]]:
     """One model at a time, since each adapter needs its own copy of the backbone."""
     device = cli.find_device(args.device)
-    model = backbones.load(name, activation).to(device)
-    yield "untuned", model
+
+    def tuned(folder: str) -> tuple[str, CLIP]:
+        return Path(folder).absolute().name, adapter.load(Path(folder), name)[0].to(device)
+
+    title, model = tuned(args.baseline) if args.baseline else ("untuned", backbones.load(name, activation))
+    yield title, model.to(device)
     with without(model, block := args.remove or (len(model.text.blocks) + 1) // 2):
         yield f"without text block {block}", model
-    for folder in map(Path, args.adapter):
-        yield folder.absolute().name, adapter.load(folder, name)[0].to(device)
+    yield from map(tuned, args.adapter)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -95,7 +99,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         labels = args.classes or [file.absolute().parent.name for file in files]
         if len(labels := labels * len(files) if len(labels) == 1 else labels) != len(files):
             raise ValueError(f"--classes needs one name, or one for each of the {len(files)} images")
-        card = next(iter([adapter.read_card(Path(folder)) for folder in args.adapter]), None)
+        cards = [adapter.read_card(Path(folder)) for folder in (*args.adapter, args.baseline) if folder]
+        card = cards[0] if cards else None
         config = train.Config(template=args.template or (card.template if card else train.Config.template))
         words = [(card.classes if card else {}).get(label) or datasets.readable(label) for label in labels]
         prompts = [config.template.replace("{}", name) for name in words]

@@ -52,20 +52,33 @@ def test_the_sweep_equals_deleting_each_block_in_transformers(flags, tiny_model,
         return fmean(100 * (cosines.argmax(1) == labels).float().mean() for cosines, labels in scored)
 
     full, *skipped = map(accuracy, range(len(found["without_layer"]) + 1))
-    assert [found["full"], *found["without_layer"]] == pytest.approx([full, *skipped]) and skipped != [
-        full
-    ] * 2
-    assert len(read) == len(set(read))
+    assert [found["full"], *found["without_layer"]] == pytest.approx([full, *skipped])
+    assert set(skipped) != {full} and len(read) == len(set(read))
+
+
+@pytest.mark.parametrize("block", [1, 2])
+def test_the_sweeps_emphasis_equals_equation_4_in_transformers(flags, tiny_siglip, block):
+    """Each query is labelled with the oracle's answer, so the block in question must score 100."""
+    config = text_layers.Config(**flags | {"model": tiny_siglip, "method": "zeroshot"})
+    learner, names = train.Learner(backbones.load(tiny_siglip), config), ["bag", "coat", "dress"]
+    learner.reset([f"a photo of a {name}." for name in names])
+    oracle = transformers.AutoModel.from_pretrained(tiny_siglip).text_model
+    whole = F.normalize(oracle(learner.class_ids).pooler_output)
+    del oracle.encoder.layers[block:]  # a layer's token is what the tower gives if it ends there
+    text = F.normalize(0.8 * whole + 0.2 * F.normalize(oracle(learner.class_ids).pooler_output))
+    queries = torch.randn(2000, 32, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        measure = text_layers.measured(train.METHODS["zeroshot"]).measure
+        found = measure(learner, queries, (queries @ text.T).argmax(1))["with_emphasis"]
+    assert [accuracy == 100 for accuracy in found] == [i == block for i in (1, 2, 3)]
 
 
 def test_paired_intervals_by_hand():
     rows = [(50, [52, 40]), (70, [74, 60]), (90, [96, 80])]
-    found = lost_layers.summarise([{"accuracy": a, "without_layer": x, "with_emphasis": x} for a, x in rows])
-    assert (found["full"], found["without_layer"], found["best_layer_picked_after_the_fact"]) == (
-        70,
-        [74, 60],
-        1,
-    )
+    records = [{"accuracy": a, "without_layer": x, "with_emphasis": x[::-1]} for a, x in rows]
+    found = lost_layers.summarise(records)
+    assert (found["full"], found["without_layer"], found["with_emphasis"]) == (70, [74, 60], [60, 74])
+    assert found["best_layer_picked_after_the_fact"] == 1
     assert found["without_layer_paired_ci95"] == pytest.approx([1.96 * 2 / 3**0.5, 0])
 
 
@@ -122,13 +135,10 @@ def test_the_episodes_curves_by_hand():
     cosines = torch.tensor([[1, 1], [0.5, -0.1], [-0.6, -0.2]])
     steps = [train.Step(1, torch.ones(()), torch.zeros(()), row) for row in cosines]
     found = episode.curves([*steps, train.Step(4, torch.ones(()), None, None)], window=2)
-    assert found["c"] == pytest.approx([1, 0.2, -0.4]) and found["c_windowed"] == pytest.approx(
-        [1, 0.6, -0.1]
-    )
-    assert found["share_projected"] == [0, 0.5, 1] and (len(found["loss_ce"]), len(found["loss_vtt"])) == (
-        4,
-        3,
-    )
+    assert found["c"] == pytest.approx([1, 0.2, -0.4])
+    assert found["c_windowed"] == pytest.approx([1, 0.6, -0.1])
+    assert found["share_projected"] == [0, 0.5, 1]
+    assert (len(found["loss_ce"]), len(found["loss_vtt"])) == (4, 3)
 
 
 def test_the_episode_plot_stops_where_its_mean_turns_negative(flags):
@@ -198,6 +208,17 @@ def test_grad_cam_matches_transformers_and_each_column_differs(flags, tiny_model
     found = [torch.tensor([one[key] for one in columns[0]["maps"]]) for key in ("similarity", "map")]
     assert_close(found, [similarity, expected], atol=1e-6, rtol=1e-3)
     assert expected.max() > 1e-4
+
+
+def test_a_baseline_adapter_is_drawn_whole_and_without_a_block(flags, tmp_path):
+    train.save(train.configure(**flags | {"method": "lora"}), folder := tmp_path / "lora", merge=True)
+    path, merged = Path(flags["data"], "red", "0.png"), str(folder / "merged")
+    attention.main(argv({"images": path, "baseline": folder, "remove": 1, "out": tmp_path}))
+    columns = numbers(tmp_path, "attention")["columns"]
+    assert [column["title"] for column in columns] == ["lora", "without text block 1"]
+    record = {"query": ["red/0.png"], "classes": ["red"]}
+    expected = [their_features(merged, record, flags["data"], skip)[0].item() for skip in (None, 1)]
+    assert [column["maps"][0]["similarity"] for column in columns] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_real_map_finds_the_object(real_siglip):
