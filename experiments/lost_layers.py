@@ -7,6 +7,8 @@
 It takes train.py's flags, and resumes as train.py does.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -28,6 +30,24 @@ def run(config: Config) -> tuple[Path, list[results.Record]]:
     return folder, [records[index] for index in range(config.episodes)]
 
 
+def image_interval(records: list[results.Record], index: int) -> float:
+    """The 95% interval of a block's gain over the choice of images, which more episodes do not remove.
+
+    All of an image's appearances count as one draw from its class: a stratified, clustered standard error.
+    """
+    gains: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))  # by class, then image
+    for record in records:
+        each = len(record["query"]) // len(record["classes"])
+        for i, right in enumerate(record["right_without_layer"][index]):
+            name = record["classes"][i // each]
+            gains[name][record["query"][i]].append(int(right) - (record["predictions"][i] == name))
+    variance = 0.0
+    for images in (list(one.values()) for one in gains.values()):
+        mean = sum(map(sum, images)) / sum(map(len, images))
+        variance += sum((sum(x) - len(x) * mean) ** 2 for x in images) * len(images) / max(1, len(images) - 1)
+    return 100 * 1.96 * math.sqrt(variance) / sum(len(record["query"]) for record in records)
+
+
 def summarise(records: list[results.Record]) -> dict[str, Any]:
     full = [record["accuracy"] for record in records]
     numbers: dict[str, Any] = {
@@ -39,6 +59,12 @@ def summarise(records: list[results.Record]) -> dict[str, Any]:
         blocks = list(zip(*(record[key] for record in records), strict=True))
         gains = [[x - y for x, y in zip(block, full, strict=True)] for block in blocks]
         numbers |= {key: list(map(fmean, blocks)), f"{key}_paired_ci95": list(map(results.interval, gains))}
+    if len(records) > 1 and all("right_without_layer" in record for record in records):
+        numbers["images"] = len({path for record in records for path in record["query"]})
+        numbers["without_layer_sample_ci95"] = [
+            math.hypot(paired, image_interval(records, index))
+            for index, paired in enumerate(numbers["without_layer_paired_ci95"])
+        ]
     best = numbers["without_layer"].index(max(numbers["without_layer"])) + 1
     return numbers | {"best_layer_picked_after_the_fact": best}
 
@@ -49,7 +75,11 @@ def draw(axes: "Axes", numbers: dict[str, Any]) -> None:
     axes.axhline(
         numbers["full"], linestyle="--", color=figures.GREY, label=f"all blocks: {numbers['full']:.1f}"
     )
-    label = "one skipped; bars: paired 95% interval" if numbers["episodes"] > 1 else "one skipped"
+    if band := numbers.get("without_layer_sample_ci95"):
+        low, high = ([x + sign * y for x, y in zip(values, band, strict=True)] for sign in (-1, 1))
+        label = f"95% over episodes and the {numbers['images']:,} images"
+        axes.fill_between(blocks, low, high, color=figures.BLUE, alpha=0.15, linewidth=0, label=label)
+    label = "one skipped; bars: paired 95% over episodes" if numbers["episodes"] > 1 else "one skipped"
     axes.errorbar(
         blocks, values, errors, marker="o", markersize=4, color=figures.BLUE, capsize=2, label=label
     )

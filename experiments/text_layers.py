@@ -93,8 +93,11 @@ def measured(method: train.Method) -> train.Method:
 
         blocks, cosines = range(1, len(model.text.blocks) + 1), train.TAU * train.logits(queries, text.final)
         own = F.one_hot(labels, len(text.final)).bool()
+        skipped = [train.logits(queries, skipping(block)) for block in blocks]
+        right = [(scores.argmax(1) == labels).tolist() for scores in skipped]
         return {
-            "without_layer": [accuracy(skipping(block)) for block in blocks],
+            "without_layer": [train.accuracy(scores, labels) for scores in skipped],
+            "right_without_layer": ["".join("01"[hit] for hit in hits) for hits in right],  # a digit a query
             "with_emphasis": [accuracy(emphasized(text, block)) for block in blocks],
             "own_cosine": float(cosines[own].mean()),
             "other_cosine": float(cosines[~own].mean()),

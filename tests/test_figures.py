@@ -54,6 +54,11 @@ def test_the_sweep_equals_deleting_each_block_in_transformers(flags, tiny_model,
     full, *skipped = map(accuracy, range(len(found["without_layer"]) + 1))
     assert [found["full"], *found["without_layer"]] == pytest.approx([full, *skipped])
     assert set(skipped) != {full} and len(read) == len(set(read))
+    for record in records:
+        for skip, right in enumerate(record["right_without_layer"], 1):
+            cosines, labels = their_features(tiny_model, record, flags["data"], skip)
+            assert list(map(int, right)) == (cosines.argmax(1) == labels).tolist()
+    assert (found["images"], len(found["without_layer_sample_ci95"])) == (len(read), len(skipped))
 
 
 @pytest.mark.parametrize("block", [1, 2])
@@ -80,6 +85,52 @@ def test_paired_intervals_by_hand():
     assert (found["full"], found["without_layer"], found["with_emphasis"]) == (70, [74, 60], [60, 74])
     assert found["best_layer_picked_after_the_fact"] == 1
     assert found["without_layer_paired_ci95"] == pytest.approx([1.96 * 2 / 3**0.5, 0])
+
+
+def swept(classes, query, whole, skipped):
+    """A record with one text block, from which images are right with that block and without it."""
+    names = [name for name in classes for _ in range(len(query) // len(classes))]
+    accuracy, without = (100 * fmean(path in right for path in query) for right in (whole, skipped))
+    return {
+        "classes": classes,
+        "query": query,
+        "predictions": [name if path in whole else "other" for name, path in zip(names, query, strict=True)],
+        "right_without_layer": ["".join(str(int(path in skipped)) for path in query)],
+        "accuracy": accuracy,
+        "without_layer": [without],
+        "with_emphasis": [without],
+    }
+
+
+@pytest.mark.parametrize("repeats", [2, 800])
+def test_repeating_the_same_images_does_not_narrow_their_interval(repeats):
+    # Class a gains 1 and 0, a standard error of 1/2, and is half of the queries. Class b gains 1 and 1.
+    record = swept(["a", "b"], ["a1", "a2", "b1", "b2"], {"a2"}, {"a1", "a2", "b1", "b2"})
+    found = lost_layers.summarise([record] * repeats)
+    assert (found["images"], found["without_layer_paired_ci95"]) == (4, [0])
+    assert found["without_layer_sample_ci95"] == pytest.approx([1.96 * 25])
+
+
+@pytest.mark.parametrize(("size", "count"), [(20, 100), (200, 30)])
+def test_the_sample_interval_covers_the_true_gain_95_times_in_100(size, count):
+    """Skipping turns a wrong answer right in a share of each class's images: 0, 0.1, ..., 0.5."""
+    rng, covered = random.Random(0), []
+    classes = {name: [f"{name}{i}" for i in range(size)] for name in "abcdef"}
+    for trial in range(300):
+        helped = {x for i, paths in enumerate(classes.values()) for x in paths if rng.random() < i / 10}
+        drawn = (episodes.sample(classes, 3, 1, 10, trial, index) for index in range(count))
+        found = lost_layers.summarise([swept(one.classes, one.query, (), helped) for one in drawn])
+        covered.append(abs(found["without_layer"][0] - 25) <= found["without_layer_sample_ci95"][0])
+    assert 0.92 <= fmean(covered) <= 0.995
+
+
+def test_a_sweep_stored_without_its_right_answers_extends_and_draws_no_band(flags):
+    lost_layers.main(argv(flags | {"episodes": 2}))
+    before, file = numbers(flags["out"], "lost_layers"), Path(flags["out"], "episodes.jsonl")
+    file.write_text(file.read_text().replace("right_without_layer", "unknown"))
+    lost_layers.main(argv(flags | {"episodes": 3}))
+    after = numbers(flags["out"], "lost_layers")
+    assert (after["episodes"], before.keys() - after.keys()) == (3, {"images", "without_layer_sample_ci95"})
 
 
 @pytest.mark.parametrize("tune", ["vision", "both"])
