@@ -106,4 +106,6 @@ class Progress(StatusLine):
 
     def outlook(self, pace: float, fraction: float = 0) -> str:
         mean = f" | mean {sum(self.accuracies) / len(self.accuracies):.2f}%" if self.accuracies else ""
+        if not self.first_step:  # untuned episodes reuse features, so early ones foretell nothing
+            return mean
         return f"{mean} | {duration(pace * (self.total - len(self.accuracies) - fraction))} left"

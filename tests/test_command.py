@@ -218,6 +218,12 @@ def test_time_left_ignores_episodes_of_an_earlier_process(monkeypatch, capsys):
     ]
 
 
+def test_a_zero_shot_run_does_not_forecast_from_its_slow_first_episodes(flags, capsys):
+    train.main(argv(flags | {"method": "zeroshot"}))
+    lines = [line for line in capsys.readouterr().err.splitlines() if "| mean" in line]
+    assert lines and not any("left" in line for line in lines)
+
+
 def test_a_method_of_ones_own_runs_through_the_same_loop(flags):
     def nearest_mean(learner, auxiliary, support, queries):
         features = learner.encode_image(support.views, layers=False).final
