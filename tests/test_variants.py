@@ -40,13 +40,15 @@ def test_only_the_chosen_towers_learn(flags, tiny_model, tune):
     learner, plain = train.LoRALearner(backbones.load(tiny_model), config), backbones.load(tiny_model)
     train.run_episode(train.METHODS["vtt"], learner, datasets.load(config.data), 0)
     images = torch.randn(2, 3, 32, 32)
-    moved = {
-        "vision": not torch.allclose(
-            learner.encode_image(images, False).final, plain.encode_image(images).final
-        ),
-        "text": not torch.allclose(learner.encode_text().final, plain.encode_text(learner.class_ids).final),
+    shifts = {
+        "vision": learner.encode_image(images, False).final - plain.encode_image(images).final,
+        "text": learner.encode_text().final - plain.encode_text(learner.class_ids).final,
     }
-    assert moved == {tower: tune in (tower, "both") for tower in moved}
+    for (
+        tower,
+        shift,
+    ) in shifts.items():  # a frozen tower's is rounding: its cache was filled a prompt at a time
+        assert shift.abs().max() > 1e-2 if tune in (tower, "both") else shift.abs().max() < 1e-5
     assert all(adapter.B.any() for name, adapter in lora.adapters(learner.model).items() if name[-1] == "v")
 
 
