@@ -7,7 +7,7 @@ demo: .venv/.run
 	$(BIN)/python train.py --data demo --model siglip2 --preset quick --episodes 1
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 gpu: .venv/.dev
 	timeout 470 $(BIN)/python -m experiments.bench gpu
