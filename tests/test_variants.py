@@ -44,10 +44,8 @@ def test_only_the_chosen_towers_learn(flags, tiny_model, tune):
         "vision": learner.encode_image(images, False).final - plain.encode_image(images).final,
         "text": learner.encode_text().final - plain.encode_text(learner.class_ids).final,
     }
-    for (
-        tower,
-        shift,
-    ) in shifts.items():  # a frozen tower's is rounding: its cache was filled a prompt at a time
+    # A frozen tower's shift is rounding: the text cache was filled a prompt at a time.
+    for tower, shift in shifts.items():
         assert shift.abs().max() > 1e-2 if tune in (tower, "both") else shift.abs().max() < 1e-5
     assert all(adapter.B.any() for name, adapter in lora.adapters(learner.model).items() if name[-1] == "v")
 
