@@ -22,7 +22,7 @@ import backbones
 import episodes
 import train
 from clip import ACTIVATIONS, CLIP
-from harness import adapter, cli, datasets, tables
+from harness import adapter, cli, datasets, hardware, tables
 from harness.progress import StatusLine
 
 
@@ -44,19 +44,22 @@ def find_images(paths: Iterable[str | Path]) -> list[Path]:
 
 class Classifier:
     @torch.no_grad()
-    def __init__(self, model: CLIP, prompts: dict[str, str]) -> None:
+    def __init__(self, model: CLIP, prompts: dict[str, str], precision: str = "auto") -> None:
         """`prompts` maps each label to its whole prompt."""
         datasets.check_prompts(prompts, model.tokenize)
         self.model, self.labels = model, list(prompts)
+        self.precision = hardware.find_precision(model.device, precision)
         self.text = torch.cat(
             [model.encode_text(model.tokenize([p]), layers=False).final for p in prompts.values()]
         )
 
     @classmethod
-    def load(cls, folder: str | Path, model: str | None = None, device: str = "auto") -> Self:
+    def load(
+        cls, folder: str | Path, model: str | None = None, device: str = "auto", precision: str = "auto"
+    ) -> Self:
         """From train.py --save. `model` says where the backbone is, if it has moved."""
-        where, (tuned, card) = cli.find_device(device), adapter.load(Path(folder), model)
-        return cls(tuned.to(where), dict(zip(card.classes, card.prompts, strict=True)))
+        where, (tuned, card) = hardware.find_device(device), adapter.load(Path(folder), model)
+        return cls(tuned.to(where), dict(zip(card.classes, card.prompts, strict=True)), precision)
 
     @classmethod
     def zero_shot(
@@ -66,6 +69,7 @@ class Classifier:
         template: str = train.Config.template,
         device: str = "auto",
         activation: str | None = None,
+        precision: str = "auto",
     ) -> Self:
         train.Config(template=template)  # checks it
         if not 2 <= len(classes) <= datasets.MAX_CLASSES:
@@ -73,14 +77,14 @@ class Classifier:
         if len(set(classes)) < len(classes) or not all(map(str.strip, classes)):
             raise ValueError("--classes has a name that is empty, or stands twice")
         prompts = {name: template.replace("{}", datasets.readable(name)) for name in classes}
-        where = cli.find_device(device)
-        return cls(backbones.load(model, activation).to(where), prompts)
+        where = hardware.find_device(device)
+        return cls(backbones.load(model, activation).to(where), prompts, precision)
 
     @torch.no_grad()
     def logits(self, images: Sequence[Image]) -> Tensor:
         """Eq. 1, for images from `episodes.load_image`: (images, classes)."""
         pixels = episodes.to_tensor(images, self.model.mean, self.model.std, self.model.device)
-        with train.autocast(self.model.device):
+        with hardware.autocast(self.model.device, self.precision):
             features = self.model.encode_image(pixels, layers=False).final
         if not (scores := train.logits(features, self.text)).isfinite().all():
             raise FloatingPointError("the scores are not finite; check the weights")
@@ -124,6 +128,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--activation", choices=ACTIVATIONS, help="with --classes, for weights with no config beside them")
     add("--batch-size", type=cli.count, default=32, help="default: 32")
     add("--device", default="auto", help="cpu, cuda, cuda:1, ...")
+    add("--precision", choices=hardware.PRECISIONS, default="auto", help="as for train.py (default: auto)")
     args = parser.parse_args(argv)
     if args.adapter is not None and (args.template or args.activation):
         parser.error("an adapter brings its own template and activation")
@@ -138,10 +143,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not any(map(Path.exists, files := find_images(args.images))):
             raise FileNotFoundError(f"--images {files[0]} is no file or folder")
         if args.adapter is not None:
-            classifier = Classifier.load(args.adapter, args.model, args.device)
+            classifier = Classifier.load(args.adapter, args.model, args.device, args.precision)
         else:
             model, template = args.model or train.Config.model, args.template or train.Config.template
-            classifier = Classifier.zero_shot(args.classes, model, template, args.device, args.activation)
+            classifier = Classifier.zero_shot(
+                args.classes, model, template, args.device, args.activation, args.precision
+            )
+        status.note(f"labelling on {hardware.describe(classifier.model.device, args.precision)}")
         write("path", "label", "probability")
         for done, one in enumerate(classifier.predict(*files, top=args.top, batch_size=args.batch_size), 1):
             for label, probability in one.probabilities.items():

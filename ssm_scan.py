@@ -14,6 +14,8 @@ stays small and results repeat exactly. Each new length, width or state size com
 
 from __future__ import annotations
 
+import logging
+from functools import cache
 from typing import Any
 
 import torch
@@ -157,13 +159,34 @@ class TritonScan(torch.autograd.Function):
         return tuple(backward(list(ctx.saved_tensors), dy))
 
 
+@cache
+def triton_error(device: torch.device) -> str | None:
+    """Why the kernels cannot run, if they cannot. Triton builds a launcher in C when it is first used."""
+    x = torch.ones(1, 1, 1, device=device)
+    try:
+        scan_forward([x, x, -x[0], x, x, x[0, 0]])
+    except Exception as error:
+        reason = " ".join(str(error).split())[:200]
+        return f"{reason} (Triton needs a C compiler and Python.h: on Debian, install gcc and python3-dev)"
+    return None
+
+
+@cache
+def best_backend(gpu: torch.device) -> str:
+    if torch.cuda.get_device_capability(gpu) < (8, 0):
+        return "torch"
+    if error := triton_error(gpu):
+        logging.getLogger(__name__).warning("using the plain scan, since Triton cannot run: %s", error)
+    return "torch" if error else "triton"
+
+
 def choose_backend(device: torch.device, backend: str = "auto") -> str:
-    """Resolve "auto": the kernels on the GPUs that Triton supports, and the loop elsewhere."""
+    """Resolve "auto": the kernels on a GPU where Triton can run them, and the loop elsewhere."""
     if backend not in ("auto", "triton", "torch"):
         raise ValueError(f"the scan's backend is auto, triton or torch, not {backend!r}")
     on_gpu = tl is not None and device.type == "cuda"
     if backend == "auto":
-        return "triton" if on_gpu and torch.cuda.get_device_capability(device) >= (8, 0) else "torch"
+        return best_backend(device) if on_gpu else "torch"
     if backend == "triton" and not on_gpu and type(forward_kernel).__name__ != "InterpretedFunction":
         raise ValueError("the triton scan needs Triton and a GPU (or TRITON_INTERPRET=1, for tests)")
     return backend

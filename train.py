@@ -14,7 +14,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,11 +29,12 @@ import episodes
 import lora
 import vtt
 from clip import ACTIVATIONS, CLIP, Features
-from harness import cli, compiler, datasets, own, results
+from harness import cli, compiler, cpu, datasets, hardware, own, results
 from harness.cli import flag
-from harness.learner import Learner, StreamedSupport, Support, check_finite, half_type
-from harness.learner import autocast as autocast
-from harness.progress import Progress, cpu_forecast, say
+from harness.hardware import autocast as autocast
+from harness.hardware import half_type
+from harness.learner import Learner, StreamedSupport, Support, check_finite
+from harness.progress import Progress, say
 from harness.team import TEAM, join
 from ssm_scan import choose_backend
 
@@ -81,6 +82,8 @@ class Config:
     # Last, so that the fields above keep their positions
     tune: str = flag("vision", "the towers that get LoRA (Table 9)", choices=("vision", "text", "both"))
     class_list: str | None = flag(None, "a file with a class a line: use only those", path=True)
+    _: KW_ONLY
+    precision: str = flag("auto", "auto: 16 bits where the hardware has them", choices=hardware.PRECISIONS)
 
     def __post_init__(self) -> None:
         cli.check(self)
@@ -231,9 +234,11 @@ def fit(
     rates = [group["lr"] for group in optimizer.param_groups]
     updated = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     parameters = list(dict.fromkeys([*(p for p in learner.parameters() if p.requires_grad), *updated]))
-    half, one = half_type(device), torch.ones((), device=device)
+    half, one = half_type(device, config.precision), torch.ones((), device=device)
     scaler = torch.amp.GradScaler(device.type, enabled=half == torch.float16)
     compute = compiler.compiled(gradients, device) if config.compile else gradients
+    if device.type == "cpu" and not config.compile:
+        cpu.speed_up(learner.model)
     rule, stop_step, losses = dgso.StopRule(config.window), None, []
     learner.model.train()
 
@@ -320,23 +325,22 @@ def run_episode(
 def run(config: Config, method: Method | None = None) -> dict[str, Any]:
     """Run the episodes that the results folder lacks, and return the summary. `method` replaces --method."""
     method, team = method or METHODS[config.method], TEAM.get()
-    device = cli.find_device(config.device, team.local_rank)
-    scan = cli.find_scan(device, config.scan)
+    device = hardware.find_device(config.device, team.local_rank)
+    scan = hardware.find_scan(device, config.scan)
     with team.leader_first():  # so that one worker downloads, and makes the folder
         dataset = datasets.load(config.data, config.data_root, config.names, config.class_list)
         dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
         identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
         store = results.Results(asdict(config) | {"method": method.name}, identity, team)
-        say(f"{method.name} with {config.model} on {device}; scan backend: {scan}; results: {store.folder}")
+        where = hardware.describe(device, config.precision)
+        say(f"{method.name} with {config.model} on {where}; scan backend: {scan}; results: {store.folder}")
         if pending := store.pending():
-            if device.type == "cpu":
-                say(cpu_forecast(config, len(pending), dataset.size))
             model = backbones.load(config.model, config.activation).to(device)
 
     if pending:
         dataset.check_prompts(config.template, model.tokenize)
         learner = method.learner(model, config)
-        with Progress(len(store.share), config.steps, store.accuracies(store.share)) as progress:
+        with Progress(len(store.share), config.steps, store.accuracies(store.share), device) as progress:
             for index, following in zip_longest(pending, pending[1:]):
                 if following is not None and learner.parameters():  # zero-shot reads a file once a run
                     ahead = draw(dataset, config, following)
@@ -346,7 +350,9 @@ def run(config: Config, method: Method | None = None) -> dict[str, Any]:
                 record = run_episode(method, learner, dataset, index, lambda step: progress.step(step.number))
                 store.append(record)
                 progress.episode(record["accuracy"])
-    return store.summarise(device, scan, data=dataset.describe())
+    return store.summarise(
+        device, scan, hardware.find_precision(device, config.precision), data=dataset.describe()
+    )
 
 
 def save(
@@ -361,7 +367,7 @@ def save(
         return logits(learner.encode_files(paths), learner.encode_text().final)
 
     job.before(scores)
-    fit(learner, auxiliary, job.support(learner, rng), rng, lambda step: job.progress(step.number))
+    fit(learner, auxiliary, job.support(learner, rng), rng, lambda step: job.status.step(step.number))
     return job.finish(scores)
 
 

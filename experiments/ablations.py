@@ -81,7 +81,7 @@ def nearest_absorbed(
 ) -> Tensor:
     """Table 5 (a, b). A' needs a label, so each class's is the mean over its support images' plain views."""
     text, (views, labels) = learner.encode_text(), support.take(torch.arange(0, len(support.labels), VIEWS))
-    with train.autocast(learner.model.device):
+    with learner.autocast():
         image = learner.encode_image(views, layers=True)
         A_prime = F.normalize(module.absorbed(image.layers, text.layers[labels]).float(), dim=1)
     classes = F.normalize(F.one_hot(labels).T.float() @ A_prime, dim=1)

@@ -22,7 +22,7 @@ import train
 from clip import ACTIVATIONS, CLIP
 from experiments import figures
 from experiments.text_layers import without
-from harness import adapter, cli, datasets
+from harness import adapter, cli, datasets, hardware
 from predict import find_images
 
 MAX_IMAGES = 24
@@ -79,7 +79,7 @@ def parse(argv: Sequence[str] | None) -> Any:
 
 def columns(args: Any, name: str, activation: str | None) -> Iterator[tuple[str, CLIP]]:
     """One model at a time, since each adapter needs its own copy of the backbone."""
-    device = cli.find_device(args.device)
+    device = hardware.find_device(args.device)
 
     def tuned(folder: str) -> tuple[str, CLIP]:
         return Path(folder).absolute().name, adapter.load(Path(folder), name)[0].to(device)

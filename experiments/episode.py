@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         figure, method, steps = figures.new(6.4, 6), train.METHODS[config.method], list[train.Step]()
         dataset, model = load(config)
         dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
-        with Progress(1, config.steps, []) as progress:
+        with Progress(1, config.steps, [], model.device) as progress:
 
             def watch(step: train.Step) -> None:
                 steps.append(step)

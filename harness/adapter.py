@@ -17,6 +17,7 @@ import clip
 import lora
 from backbones import export, siglip2
 from harness.files import atomic, filled
+from harness.hardware import find_precision
 from harness.results import write_json
 
 FORMAT = 1
@@ -85,7 +86,8 @@ def write(folder: Path, model: clip.CLIP, config: Any, classes: dict[str, str], 
         preprocessing=preprocessing(model),
         training={
             name: getattr(config, name) for name in (*settings, "fusion", "dgso", "stop", "beta", "window")
-        },
+        }
+        | {"precision": find_precision(model.device, config.precision)},
     )
     peft = {
         "peft_type": "LORA",

@@ -13,7 +13,6 @@ from typing import Any, TypeVar, get_args
 import torch
 
 from harness.team import TEAM
-from ssm_scan import choose_backend, selective_scan
 
 T = TypeVar("T")
 
@@ -73,29 +72,6 @@ def parse(
     given = vars(parser.parse_args(argv))
     paths = [item.name for item in fields(config) if item.metadata.get("path") and item.name in given]
     return given | {name: expanduser(given[name]) for name in paths}  # a shell leaves --flag=~/x as it is
-
-
-def find_device(name: str, local_rank: int | None = None) -> torch.device:
-    try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-        if device == torch.device("cuda") and local_rank is not None:
-            device = torch.device(name := f"cuda:{local_rank}")
-            torch.cuda.set_device(device)
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:  # each is how some torch build says no
-        raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]:.200}") from None
-    return device
-
-
-def find_scan(device: torch.device, backend: str) -> str:
-    """Triton can import and still fail to build, without a C compiler say. Learn that before any download."""
-    if (backend := choose_backend(device, backend)) == "triton":
-        x = torch.ones(1, 1, 1, device=device)
-        try:
-            selective_scan(x, x, -x[0], x, x, x[0, 0], backend)
-        except Exception as error:
-            raise ValueError(f"the Triton scan cannot run here, so pass --scan torch: {error}") from error
-    return backend
 
 
 def answer(text: str) -> None:

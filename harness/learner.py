@@ -13,22 +13,11 @@ from torch import Tensor, nn
 
 import episodes
 from clip import CLIP, Features, Prefix
+from harness import hardware
 from harness.images import Loader
 
 if TYPE_CHECKING:
     from train import Config
-
-
-def half_type(device: torch.device) -> torch.dtype | None:
-    """Mixed precision is for GPUs only: bfloat16, or float16 on cards without it."""
-    if device.type != "cuda":
-        return None
-    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-
-
-def autocast(device: torch.device) -> torch.autocast:
-    kind = "cpu" if device.type == "meta" else device.type
-    return torch.autocast(kind, half_type(device), enabled=half_type(device) is not None)
 
 
 class Support(NamedTuple):
@@ -52,7 +41,7 @@ class StreamedSupport:
         for image, view in (divmod(row, episodes.VIEWS) for row in rows.tolist()):
             rng = random.Random(f"{self.seed}/{image}")  # so an image has the same five views every time
             views.append(episodes.views(learner.image_loader(self.paths[image]), rng)[view])
-        with autocast(learner.model.device):
+        with learner.autocast():
             return Support(
                 learner.model.prefix(learner.pixels(views), learner.frozen_blocks), self.labels[rows]
             )
@@ -71,6 +60,9 @@ class Learner:
             torch.no_grad()(lambda prompt: model.encode_text(model.tokenize([prompt])).layers)
         )
         self.frozen_image = cache(lambda path: self.encode_files([path]))
+
+    def autocast(self) -> torch.autocast:
+        return hardware.autocast(self.model.device, self.config.precision)
 
     def parameters(self) -> list[nn.Parameter]:
         return []
@@ -99,7 +91,7 @@ class Learner:
         parts = []
         for path in paths:
             views = episodes.views(self.image_loader(path), rng)
-            with autocast(self.model.device):
+            with self.autocast():
                 parts.append(self.model.prefix(self.pixels(views), self.frozen_blocks))
         views_labels = torch.tensor(labels, device=self.model.device).repeat_interleave(episodes.VIEWS)
         return Support(Prefix(*map(torch.cat, zip(*parts, strict=True))), views_labels)
@@ -107,8 +99,8 @@ class Learner:
     @torch.no_grad()
     def encode_files(self, paths: Sequence[Path]) -> Tensor:
         images = self.pixels([self.image_loader(path) for path in paths])
-        with autocast(self.model.device):
-            return self.encode_image(images, layers=False).final
+        with self.autocast():
+            return self.encode_image(images, layers=False).final.float()
 
     def encode_queries(self, paths: Sequence[Path]) -> Tensor:
         if not self.parameters():  # nothing changes, so once an image serves the whole run

@@ -1,7 +1,6 @@
 """Around a fit on someone's own images: what is checked before it, and what is reported after."""
 
 import random
-import time
 import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,11 +13,11 @@ from torch import Tensor
 import backbones
 from backbones import export
 from episodes import VIEWS
-from harness import adapter, cli, datasets, images
+from harness import adapter, datasets, hardware, images
 from harness.cli import answer
 from harness.datasets import Dataset
 from harness.learner import Learner, StreamedSupport, Support
-from harness.progress import StatusLine, duration, say
+from harness.progress import Progress, StatusLine, say
 from harness.team import TEAM
 
 HELD = 300  # images whose views are kept in memory; more are streamed
@@ -109,19 +108,18 @@ class Job:
             raise ValueError(export.NO_LAYOUT)
         self.config, self.folder, self.merge, self.overwrite = config, folder, merge, overwrite
         adapter.check_target(folder, config.model, overwrite)
-        device = cli.find_device(config.device)
-        scan = cli.find_scan(device, config.scan)
+        device = hardware.find_device(config.device)
+        scan = hardware.find_scan(device, config.scan)
         self.dataset = training_set(config)
         self.held_out = held_out_set(val, self.dataset, bool(config.class_list)) if val else None
         self.prompts = [self.dataset.prompt(name, config.template) for name in self.dataset.classes]
-        say(f"{config.method} with {config.model} on {device}; scan backend: {scan}; adapter: {folder}")
-        if device.type == "cpu" and config.lora_blocks is None:
-            say("on a CPU, a ViT-B/16 takes hours with every block tuned: see --preset quick")
+        where = hardware.describe(device, config.precision)
+        say(f"{config.method} with {config.model} on {where}; scan backend: {scan}; adapter: {folder}")
         self.model = backbones.load(config.model, config.activation).to(device)
         self.dataset.check_prompts(config.template, self.model.tokenize)
         if merge:
             export.their_config(self.model)  # refuses a model that transformers has no class for
-        self.status, self.started = StatusLine(), 0.0
+        self.status = Progress(None, config.steps, [], device)
 
     def support(self, learner: Learner, rng: random.Random) -> Support | StreamedSupport:
         paths, labels = self.dataset.labelled()
@@ -129,13 +127,6 @@ class Job:
             return StreamedSupport(learner, paths, labels, rng.getrandbits(62))
         self.status.show(f"preparing {VIEWS * len(paths):,} views", keep=True)
         return learner.support(paths, labels, rng)
-
-    def progress(self, step: int) -> None:
-        self.started, steps = self.started or time.monotonic(), self.config.steps
-        left = (time.monotonic() - self.started) / max(1, step - 1) * (steps - step)
-        self.status.show(
-            f"step {step}/{steps}" + f" | {duration(left)} left" * (step > 1), keep=step == steps
-        )
 
     @torch.no_grad()
     def hits(self, dataset: Dataset, scores: Scores) -> list[int]:

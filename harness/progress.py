@@ -4,11 +4,10 @@ import shutil
 import sys
 import time
 from collections import deque
-from typing import Any, Self
+from typing import Self
 
 import torch
 
-from episodes import VIEWS
 from harness.team import TEAM
 
 
@@ -22,29 +21,6 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.0f} s"
-
-
-def cpu_forecast(config: Any, episodes: int, images: int) -> str:
-    """How long train.py's `config` takes on this CPU. It needs no model, so no download delays it."""
-    x, weight, times = torch.ones(1024, 768), torch.ones(768, 3072), []
-    for _ in range(3):
-        start = time.perf_counter()
-        torch.mm(x, weight)
-        times.append(time.perf_counter() - start)
-    # An image's pass through a ViT-B/16 is 35.1 GFLOP of such products; the rest adds about a third.
-    one_pass = min(times) * 35.1e9 / (2 * 1024 * 768 * 3072) * 4 / 3
-    passes = episodes * config.ways * config.queries
-    if config.method == "zeroshot":
-        passes = min(passes, images)
-    else:
-        views, tuned = config.ways * config.shots * VIEWS, min(config.lora_blocks or 12, 12) / 12
-        a_view = tuned * (3 if config.method == "vtt" else 2)  # forward, and one backward a gradient
-        passes += episodes * (views * (1 - tuned) + config.steps * min(config.batch_size, views) * a_view)
-    forecast = (
-        f"on this CPU, {episodes} episode(s) with a ViT-B/16 take roughly {duration(passes * one_pass)}"
-    )
-    slow = config.method != "zeroshot" and config.lora_blocks is None
-    return forecast + ("; use a GPU, or --preset quick for a trial that takes minutes" if slow else "")
 
 
 class StatusLine:
@@ -76,23 +52,38 @@ class StatusLine:
 
 
 class Progress(StatusLine):
-    """Episodes done, the running mean and the time left, at the pace of the last few episodes."""
+    """Steps and episodes done, the running mean and the time left. `total` is None for a single fit."""
 
-    def __init__(self, total: int, steps: int, accuracies: list[float]) -> None:
+    def __init__(self, total: int | None, steps: int, accuracies: list[float], device: torch.device) -> None:
         super().__init__()
-        self.total, self.steps, self.accuracies = total, steps, accuracies
+        self.total, self.steps, self.accuracies = total or 1, steps, accuracies
+        self.in_episodes = total is not None
         self.ends = deque([time.monotonic()], maxlen=5)  # of this process's latest episodes
-        self.first_step = 0.0
+        self.first_step: tuple[int, float] | None = None  # its number, and when it ended
+        self.forecast_due = device.type == "cpu"
         if TEAM.get().size > 1:
             say(f"{TEAM.get().size} workers share the episodes; the progress shown is worker 0's")
 
     def step(self, step: int) -> None:
-        if step == 1:  # time from here: preparing the views can take as long as many steps
-            self.first_step = time.monotonic()
+        if step == 1 or not self.first_step:  # time from here: the views can take as long as many steps
+            self.first_step = step, time.monotonic()
             return
-        pace = self.pace() or (time.monotonic() - self.first_step) / (step - 1) * self.steps
-        place = f"episode {len(self.accuracies) + 1}/{self.total}, step {step}/{self.steps}"
-        self.show(place + self.outlook(pace, step / self.steps))
+        timed = step - self.first_step[0]
+        seconds = (time.monotonic() - self.first_step[1]) / timed
+        if self.forecast_due and timed == 2:
+            self.forecast(seconds, step)
+        place = f"episode {len(self.accuracies) + 1}/{self.total}, " * self.in_episodes
+        outlook = self.outlook(self.pace() or seconds * self.steps, step / self.steps)
+        last = step == self.steps and not self.in_episodes
+        self.show(f"{place}step {step}/{self.steps}{outlook}", keep=last)
+
+    def forecast(self, seconds: float, step: int) -> None:
+        self.forecast_due = False
+        left = seconds * (self.steps * (self.total - len(self.accuracies)) - step)
+        advice = "; use a GPU, or --preset quick for a trial that takes minutes" * (left > 3600)
+        self.note(
+            f"a step takes {seconds:.1f} s on this CPU, so training needs {duration(left)} more{advice}"
+        )
 
     def episode(self, accuracy: float) -> None:
         self.accuracies.append(accuracy)

@@ -19,7 +19,8 @@ from harness.files import atomic
 from harness.team import ALONE, Team
 
 FORMAT = 1  # of the folder as a whole
-NOT_SETTINGS = ("episodes", "data_root", "out", "device", "scan", "compile", "class_list")  # free to change
+# A resumed run is free to change these.
+NOT_SETTINGS = ("episodes", "data_root", "out", "device", "precision", "scan", "compile", "class_list")
 # Later settings are stored only when they differ from these, so that older runs match and keep their name.
 ADDED = {"tune": "vision"}
 SHARED = "every node needs the same data and model, and an --out on a disk that all share"
@@ -141,7 +142,7 @@ class Results:
             os.fsync(file.fileno())
         self.records[record["episode"]], self.ran = record, True
 
-    def summarise(self, device: torch.device, scan_backend: str, **more: Any) -> dict[str, Any]:
+    def summarise(self, device: torch.device, scan: str, precision: str, **more: Any) -> dict[str, Any]:
         if self.team.size > 1:
             self.team.wait()
             self.records = read_records(self.folder)
@@ -151,10 +152,11 @@ class Results:
                 )
         values, file = self.accuracies(), self.folder / "summary.json"
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
-        machine = {"versions": versions(), "device": name, "scan_backend": scan_backend}
+        machine = {"versions": versions(), "device": name, "scan_backend": scan, "precision": precision}
         if not self.ran:  # looking at a finished run elsewhere does not change where it ran
             with suppress(OSError, ValueError, KeyError):
-                machine = {key: json.loads(file.read_bytes())[key] for key in machine}
+                stored = {"precision": None} | json.loads(file.read_bytes())  # which a summary may lack
+                machine = {key: stored[key] for key in machine}
         figures = {"accuracy": statistics.fmean(values), "ci95": interval(values), "episodes": len(values)}
         summary = {"format": FORMAT, **figures, "config": self.config, **machine, **more}
         if self.team.rank == 0:

@@ -115,7 +115,14 @@ def colours(tmp_path_factory):
 def flags(tiny_clip, colours, tmp_path):
     """A run that takes a moment."""
     sizes = {"ways": 3, "shots": 2, "queries": 4, "episodes": 3, "steps": 4, "batch_size": 6, "lr": 1e-2}
-    return sizes | {"data": colours, "model": tiny_clip, "device": "cpu", "out": str(tmp_path / "out")}
+    machine = {"device": "cpu", "precision": "float32"}
+    return sizes | machine | {"data": colours, "model": tiny_clip, "out": str(tmp_path / "out")}
+
+
+@pytest.fixture(autouse=True)
+def plain_cpu(monkeypatch):
+    """So that "auto" is float32, whichever CPU runs the tests."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
 
 
 def argv(flags):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import train
@@ -174,27 +175,15 @@ def test_bad_input_is_refused_before_the_model_loads(flags, monkeypatch, changes
     assert message in refusal(flags, **changes)
 
 
-def test_a_triton_that_cannot_build_names_the_way_out(flags, monkeypatch):
-    def launch(*args):
-        raise RuntimeError("Failed to find C compiler")
-
-    monkeypatch.setattr("ssm_scan.launch", launch)
-    for module in ("ssm_scan", "harness.cli"):
-        monkeypatch.setattr(f"{module}.choose_backend", lambda *args: "triton")
-    assert "--scan torch: Failed to find C compiler" in refusal(flags)
-
-
 def test_classes_that_read_alike_are_refused(flags, tmp_path):
     (tmp_path / "names.csv").write_text("red,Blue\n")
     assert "blue and red have the same prompt" in refusal(flags, names=tmp_path / "names.csv")
 
 
-def test_a_default_run_forecasts_before_it_downloads_and_never_falls_back(server, tmp_path, capsys):
+def test_a_default_run_never_falls_back_on_another_model(server, tmp_path):
     message = refusal({"device": "cpu", "out": tmp_path / "out"})
     assert "403" in message and "--model FOLDER" in message and "--model siglip2" in message
     assert len(server.requests) == 1 and "vit_base_patch16_clip_224.openai" in server.requests[0]
-    err = capsys.readouterr().err
-    assert "800 episode(s)" in err and "--preset quick" in err
 
 
 def test_switches_parse(monkeypatch):
@@ -206,7 +195,7 @@ def test_switches_parse(monkeypatch):
 
 def test_time_left_ignores_episodes_of_an_earlier_process(monkeypatch, capsys):
     monkeypatch.setattr(time, "monotonic", lambda: 0)
-    status = progress.Progress(total=10, steps=4, accuracies=[40.0, 50.0])
+    status = progress.Progress(total=10, steps=4, accuracies=[40.0, 50.0], device=torch.device("cpu"))
     monkeypatch.setattr(time, "monotonic", lambda: 50)
     status.step(1)
     monkeypatch.setattr(time, "monotonic", lambda: 60)

@@ -16,7 +16,7 @@ import dgso
 import episodes
 import train
 from conftest import argv
-from experiments.bench import growth, measure, scan, step
+from experiments.bench import growth, measure, precision, scan, step
 from harness import images
 from test_ssm_scan import DEVICE, needs_triton
 from test_train import setup, tuned
@@ -171,19 +171,19 @@ def test_a_run_compiles_once_with_no_break_and_keeps_its_addresses(flags, graphs
 
 
 @needs_triton
-def test_siglip_and_the_kernels_trace_under_autocast(tiny_siglip, graphs, monkeypatch):
-    monkeypatch.setattr(train, "half_type", lambda device: torch.bfloat16)
-    case = step.Case(tiny_siglip, torch.device(DEVICE), batch_size=2, dropout=0.0, scan="triton")
+def test_siglip_and_the_kernels_trace_under_autocast(tiny_siglip, graphs):
+    case = step.Case(
+        tiny_siglip, torch.device(DEVICE), batch_size=2, dropout=0.0, scan="triton", precision="bfloat16"
+    )
     assert_close(case.gradients(compile=True), case.gradients(), atol=1e-3, rtol=0.02)
     assert len(graphs) == 1
 
 
-def test_the_compiled_step_gives_both_gradients(tiny_clip, monkeypatch, capsys):
+def test_the_compiled_step_gives_both_gradients(tiny_clip, capsys):
     """Through Inductor itself, against transformers and peft. On a CPU the fusion would add a minute."""
     torch.compiler.reset()
-    monkeypatch.setattr(train, "half_type", lambda device: None)
     flags = {"batch_size": 5, "dropout": 0.0, "beta": 1000.0, "lora_blocks": 1, "fusion": DEVICE == "cuda"}
-    case = step.Case(tiny_clip, torch.device(DEVICE), **flags)
+    case = step.Case(tiny_clip, torch.device(DEVICE), precision="float32", **flags)
     step.check(case, compile=True)
     assert float(capsys.readouterr().out.split()[-1]) < 1e-3
 
@@ -235,3 +235,9 @@ def test_the_scan_benchmark_checks_its_peers(monkeypatch, capsys):
     monkeypatch.setattr(scan, "SHAPES", [(2, 5, 8, 4)])
     scan.compare(CPU, 1, compile_loop=False)
     assert "mambapy against float64" in capsys.readouterr().out
+
+
+def test_the_precision_benchmark_compares_two_different_computations(tiny_siglip):
+    exact, half = precision.both(tiny_siglip, CPU, batch_size=5)
+    assert len(exact.cosines) == 3 * 3 * 2 and not torch.equal(exact.tuned, half.tuned)
+    assert torch.cosine_similarity(exact.tuned, half.tuned, dim=0) > 0.99

@@ -33,11 +33,6 @@ def tuned(flags, index=0, **changes):
     return record | {"seconds": 0}, [p.detach() for p in learner.parameters()], steps
 
 
-def use_half(monkeypatch, dtype):
-    for module in ("train", "harness.learner"):  # the step; the support's frozen blocks and the queries
-        monkeypatch.setattr(f"{module}.half_type", lambda device: dtype)
-
-
 def test_the_defaults_are_the_recipe():
     recipe = {
         **{"model": "clip", "method": "vtt", "ways": 5, "queries": 15, "episodes": 800, "steps": 250},
@@ -200,26 +195,18 @@ def test_zero_shot_encodes_each_image_and_prompt_once(flags):
     assert sum(prompts) == 6
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_mixed_precision_path_tracks_float32(flags, tiny_model, monkeypatch, dtype):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_mixed_precision_path_tracks_float32(flags, tiny_model, dtype):
     changes = {"model": tiny_model, "steps": 40, "stop": False, "dropout": 0.0, "device": DEVICE}
-    use_half(monkeypatch, None)
     exact = tuned(flags, **changes | {"steps": 1})[2][0]
-    use_half(monkeypatch, dtype)
-    _, tensors, steps = tuned(flags, **changes)
+    _, tensors, steps = tuned(flags, precision=dtype, **changes)
     assert steps[0].loss_vtt != exact.loss_vtt
     assert_close((steps[0].loss_ce, steps[0].loss_vtt), (exact.loss_ce, exact.loss_vtt), atol=0.02, rtol=0.05)
     assert fmean(step.loss_ce for step in steps[-10:]) < steps[0].loss_ce / 4
     assert {tensor.dtype for tensor in tensors} == {torch.float32}
 
 
-def test_a_cpu_stays_in_float32():
-    with train.autocast(torch.device("cpu")):
-        assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.float32
-
-
 @needs_triton
-def test_training_through_the_kernels_equals_training_through_the_loop(flags, monkeypatch):
-    use_half(monkeypatch, None)
+def test_training_through_the_kernels_equals_training_through_the_loop(flags):
     kernels, loop = (tuned(flags, scan=scan, steps=3, device=DEVICE)[2] for scan in ("triton", "torch"))
     assert_close(kernels, loop, atol=1e-3, rtol=1e-3)

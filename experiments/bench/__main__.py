@@ -4,25 +4,27 @@ from collections.abc import Sequence
 import torch
 
 from experiments import bench
-from experiments.bench import growth, scan, step
-from harness import cli, results
+from experiments.bench import growth, precision, scan, step
+from harness import cli, hardware, results
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.new_parser(bench.__doc__, prog="python -m experiments.bench")
-    parser.add_argument("what", choices=["flops", "scan", "step", "growth", "gpu"])
+    parser.add_argument("what", choices=["flops", "scan", "step", "precision", "growth", "gpu"])
     parser.add_argument(
         "--model", choices=["clip", "siglip2"], help="the shape (default: both; growth: clip)"
     )
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...")
-    parser.add_argument("--batch-size", type=cli.count, default=25, help="for flops and step (default: 25)")
+    parser.add_argument("--batch-size", type=cli.count, default=25, help="for a step (default: 25)")
     parser.add_argument("--rounds", type=cli.count, default=5, help="timings of each contender (default: 5)")
     parser.add_argument("--compile", action="store_true", help="step: add the compiled step; growth: use it")
+    parser.add_argument("--precision", choices=hardware.PRECISIONS, default="auto", help="for step")
+    parser.add_argument("--against", metavar="COMMIT", help="step: also time this commit of the clone")
     args = parser.parse_args(argv)
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts CPU memory is talkative
     with cli.plain_errors("interrupted"):
-        device = cli.find_device(args.device)
+        device = hardware.find_device(args.device)
         if args.what == "gpu" and device.type != "cuda":
             raise ValueError("gpu needs a CUDA device; the other benchmarks also run on a CPU")
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
@@ -38,7 +40,17 @@ def main(argv: Sequence[str] | None = None) -> None:
                 models, args.compile = models[:1], True
             if args.what in ("step", "gpu"):
                 for model in models:
-                    step.compare(model, device, args.batch_size, args.rounds, args.compile)
+                    step.compare(
+                        model,
+                        device,
+                        args.batch_size,
+                        args.rounds,
+                        args.compile,
+                        args.precision,
+                        args.against,
+                    )
+            if args.what == "precision":
+                precision.compare(args.model or "siglip2", device, args.batch_size)
             if args.what in ("growth", "gpu"):
                 growth.measure(models[0], device, args.compile, short=args.what == "gpu")
         except ModuleNotFoundError as error:

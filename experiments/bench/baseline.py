@@ -44,7 +44,8 @@ class Baseline:
             self.class_layers = self.text_layers(learner.model.tokenize(prompts))
         groups: Any = [{"params": self.tuned}, {"params": self.module.parameters(), "lr": config.fusion_lr}]
         self.optimizer = torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay)
-        self.scaler = torch.amp.GradScaler("cuda", enabled=train.half_type(self.device) == torch.float16)
+        self.half = train.half_type(self.device, config.precision)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.half == torch.float16)
 
     def image_layers(self, pixels: Tensor) -> Tensor:
         tower = self.model.vision_model
@@ -71,7 +72,7 @@ class Baseline:
 
     def gradients(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, list[Tensor], list[Tensor]]:
         """L_ce, L_VtT, and G_ce and G_comb for LoRA's tensors. G_comb stays in every `.grad`."""
-        with train.autocast(self.device):
+        with train.autocast(self.device, self.config.precision):
             layers = self.image_layers(pixels)
             loss_vtt = self.module(layers, self.class_layers[labels])
         loss_ce = F.cross_entropy(train.logits(layers[:, -1], self.class_layers[:, -1]), labels)

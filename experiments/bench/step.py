@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,8 +19,10 @@ import train
 import vtt
 from clip import CLIP
 from experiments.bench.baseline import Baseline
+from experiments.bench.commit import Commit
 from experiments.bench.measure import agree, clock, race
 from experiments.bench.models import write_random
+from harness import hardware
 from harness.cli import answer
 from harness.compiler import compiled
 
@@ -48,7 +51,7 @@ class Case:
         size = learner.model.image_size
         self.pixels = torch.randn(config.batch_size, 3, size, size, device=device)
         self.labels = torch.arange(config.batch_size, device=device) % len(PROMPTS)
-        with train.autocast(device):
+        with learner.autocast():
             self.batch = train.Support(learner.model.prefix(self.pixels), self.labels)
 
     def gradients(self, with_vtt: bool = True, compile: bool = False, scale: float = 1) -> list[Tensor]:
@@ -56,7 +59,8 @@ class Case:
         device, module = self.labels.device, self.module if with_vtt else None
         parameters = self.learner.parameters() + (list(self.module.parameters()) if with_vtt else [])
         compute = compiled(train.gradients, device) if compile else train.gradients
-        half, factor = train.half_type(device), torch.tensor(float(scale), device=device)
+        half = train.half_type(device, self.learner.config.precision)
+        factor = torch.tensor(float(scale), device=device)
         g_final, *values = compute(self.learner, module, self.batch, parameters, half, factor)
         return [x.clone() for x in values if x is not None] + [g / scale for g in g_final if g is not None]
 
@@ -83,43 +87,57 @@ def flops(models: list[str], batch_size: int) -> None:
 
 def check(case: Case, compile: bool) -> None:
     """Both losses, the cosines and every final gradient, against the baseline's. Dropout must be off."""
-    baseline, half = Baseline(case.learner, case.module, PROMPTS), train.half_type(case.labels.device)
-    scale = 256 if half == torch.float16 else 1
-    baseline.scaler = torch.amp.GradScaler("cuda", scale, enabled=scale > 1)
+    baseline = Baseline(case.learner, case.module, PROMPTS)
+    scale = 256 if baseline.half == torch.float16 else 1
+    baseline.scaler = torch.amp.GradScaler(baseline.device.type, scale, enabled=scale > 1)
     loss_ce, loss_vtt, g_ce, g_comb = baseline.gradients(case.pixels, case.labels)
     cosines = baseline.project(g_ce, g_comb)
     g_final = [cast(Tensor, p.grad) / scale for p in [*baseline.tuned, *baseline.module.parameters()]]
     # L_VtT and a cosine can be near zero, so they are compared as distances from -1.
-    theirs, tolerance = [loss_ce, loss_vtt + 1, cosines + 1, *g_final], 0.2 if half else 1e-3
+    theirs, tolerance = [loss_ce, loss_vtt + 1, cosines + 1, *g_final], 0.2 if baseline.half else 1e-3
     for _ in range(3 if compile else 1):  # a CUDA graph is warmed up, recorded, and only then replayed
         ours = case.gradients(compile=compile, scale=scale)
     ours[1:3] = ours[1] + 1, ours[2] + 1
     agree(f"{'compiled' if compile else 'eager'} step against the baseline", ours, theirs, tolerance)
 
 
-def compare(name: str, device: torch.device, batch_size: int, rounds: int, compile: bool) -> None:
-    answer(f"\nA step with L_VtT, {name}'s shape, batch {batch_size}, {train.half_type(device) or 'float32'}")
+def compare(
+    name: str,
+    device: torch.device,
+    batch_size: int,
+    rounds: int,
+    compile: bool,
+    precision: str = "auto",
+    against: str | None = None,
+) -> None:
+    answer(f"\nA step with L_VtT, {name}'s shape, batch {batch_size}, {hardware.describe(device, precision)}")
     each = 50 if device.type == "cuda" else 1
-    with TemporaryDirectory() as folder:
+    new_case = partial(Case, device=device, precision=precision)
+    with TemporaryDirectory() as folder, ExitStack() as stack:
         path = write_random(name, Path(folder, "full"))
-        check(Case(path, device, batch_size=5, dropout=0.0), compile=False)
+        check(new_case(path, batch_size=5, dropout=0.0), compile=False)
         if compile:  # two blocks a tower, since compiling twelve a second time takes minutes
             shallow = write_random(name, Path(folder, "shallow"), depth=2)
-            check(Case(shallow, device, batch_size=5, dropout=0.0, compile=True), compile=True)
+            check(new_case(shallow, batch_size=5, dropout=0.0, compile=True), compile=True)
             torch.compiler.reset()
 
-        case = Case(path, device, batch_size=batch_size, steps=each, compile=compile)
+        case = new_case(path, batch_size=batch_size, steps=each, compile=compile)
         baseline = Baseline(case.learner, case.module, PROMPTS)
-        contenders = {"transformers + peft": partial(baseline.steps, case.pixels, case.labels, each)}
+        contenders: dict[str, Any] = {
+            "transformers + peft": partial(baseline.steps, case.pixels, case.labels, each)
+        }
         for on in [False, True] if compile else [False]:
             learner = copy.copy(case.learner)
             learner.config = replace(learner.config, compile=on)
             fit: Any = partial(train.fit, learner, case.module, case.batch, random.Random(0))
             contenders["ours, --compile" if on else "ours"] = fit
+        if against:
+            other = Commit(against, Path(folder, "commit"), path, str(device), batch_size, each)
+            contenders[f"commit {against}"] = stack.enter_context(other)
         weights = sum(p.nbytes for p in case.learner.model.parameters())
         answer(f"Peaks leave out the weights, {weights / 1e6:,.0f} MB.")
         start = clock(device)
-        race(dict(contenders), device, rounds, each)
+        race(contenders, device, rounds, each)
         answer(
             f"With the warm-up{' and compiling' if compile else ''}, that took {clock(device) - start:.0f} s."
         )

@@ -1,0 +1,60 @@
+"""Whether bfloat16 gives float32's step: real weights, the demo's images, and LoRA after a few steps."""
+
+import random
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import backbones
+import train
+from harness import datasets
+from harness.cli import answer
+
+WARM_UP = 3  # steps in float32; before them B is zero, and no A has a gradient
+
+
+class Outcome(NamedTuple):
+    losses: list[Tensor]  # L_ce and L_VtT
+    cosines: Tensor  # Eq. 16
+    tuned: Tensor  # G_final of all LoRA tensors, as one vector
+    module: Tensor  # the same for the VtT module
+
+
+def both(model: str, device: torch.device, batch_size: int) -> list[Outcome]:
+    """One batch in float32 and in bfloat16, without dropout, whose masks would differ."""
+    config = train.Config(
+        model=model, shots=1, steps=WARM_UP, batch_size=batch_size, dropout=0, stop=False, precision="float32"
+    )
+    dataset, rng = datasets.load("demo"), random.Random(0)
+    episode = train.draw(dataset, config, 0)
+    learner = train.LoRALearner(backbones.load(model).to(device), config)
+    prompts = [dataset.prompt(name, config.template) for name in episode.classes]
+    module = train.begin(train.METHODS["vtt"], learner, prompts, episode.seed)
+    assert module is not None
+    support = learner.support([dataset.root / path for path in episode.support], episode.support_labels, rng)
+    train.fit(learner, module, support, rng)
+
+    batch = support.take(torch.randperm(len(support.labels))[:batch_size])
+    parameters, outcomes = [*learner.parameters(), *module.parameters()], []
+    for half in (None, torch.bfloat16):
+        g, *losses, cosines = train.gradients(learner, module, batch, parameters, half, torch.tensor(1.0))
+        flat = [x.flatten() for x in g]
+        outcomes.append(
+            Outcome(losses, cosines, torch.cat(flat[: len(cosines)]), torch.cat(flat[len(cosines) :]))
+        )
+    return outcomes
+
+
+def compare(model: str, device: torch.device, batch_size: int) -> None:
+    exact, half = both(model, device, batch_size)
+    answer(f"\n{model}, batch {batch_size}, after {WARM_UP} steps")
+    answer("| | L_ce | L_VtT | Eq. 16: mean (C) | Lowest | Highest | Negative |\n" + "|---" * 7 + "|")
+    for name, (losses, cosines, _, _) in (("float32", exact), ("bfloat16", half)):
+        cells = [f"{x:.4f}" for x in (*losses, cosines.mean(), cosines.min(), cosines.max())]
+        answer(f"| {name} | {' | '.join(cells)} | {int((cosines < 0).sum())} of {len(cosines)} |")
+    answer(f"largest difference in one tensor's Eq. 16: {(exact.cosines - half.cosines).abs().max():.4f}")
+    for name, pair in (("LoRA", (exact.tuned, half.tuned)), ("the VtT module", (exact.module, half.module))):
+        cosine = F.cosine_similarity(pair[0].double(), pair[1].double(), dim=0)
+        answer(f"cosine between the two G_final, {name}: {cosine:.5f}")

@@ -1,0 +1,82 @@
+"""What this machine offers: a device, a precision and the scan's backend."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+import torch
+
+from harness import cpu
+from harness.progress import say
+from ssm_scan import choose_backend, triton_error
+
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+
+
+def gpu_advice() -> str:
+    """Why PyTorch cannot use an NVIDIA card that is there, and what to install. Empty if there is none."""
+    card, query = "", ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        card = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+    if not card or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # hidden on purpose
+        return ""
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+    return (
+        f"PyTorch cannot use the NVIDIA card here (name and driver: {card.splitlines()[0]}): this build is "
+        f"for {build}. Install another from https://pytorch.org/get-started/locally. CUDA 13 builds need "
+        "driver 580 or newer; for an older driver, a V100 or a Pascal card, choose CUDA 12.6"
+    )
+
+
+def find_device(name: str, local_rank: int | None = None) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and (advice := gpu_advice()):
+            say(f"warning: running on the CPU. {advice}")
+    try:
+        device = torch.device(name)
+        if device == torch.device("cuda") and local_rank is not None:
+            device = torch.device(name := f"cuda:{local_rank}")
+            torch.cuda.set_device(device)
+        probe = torch.ones(1, device=device)
+        probe.add(1).item()  # runs a kernel, which the build may lack for this card
+    except (RuntimeError, AssertionError, ImportError) as error:  # each is how some torch build says no
+        wrong_build = name.startswith("cuda") and (not torch.cuda.is_available() or "kernel" in str(error))
+        reason = (wrong_build and gpu_advice()) or str(error).splitlines()[0][:200]
+        raise ValueError(f"--device {name} cannot be used: {reason}") from None
+    return probe.device
+
+
+def find_precision(device: torch.device, precision: str = "auto") -> str:
+    """Resolve "auto": bfloat16 where the hardware has it, float16 on older GPUs, and otherwise float32."""
+    if precision not in PRECISIONS:
+        raise ValueError(f"--precision must be one of {', '.join(PRECISIONS)}, not {precision}")
+    if precision != "auto":
+        return precision
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+    return "bfloat16" if device.type == "cpu" and cpu.has_bfloat16() else "float32"
+
+
+def half_type(device: torch.device, precision: str = "auto") -> torch.dtype | None:
+    """The type that the towers compute in, or None for float32."""
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(find_precision(device, precision))
+
+
+def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:
+    half = half_type(device, precision)
+    return torch.autocast("cpu" if device.type == "meta" else device.type, half, enabled=half is not None)
+
+
+def describe(device: torch.device, precision: str) -> str:
+    """For a command's first line, such as "cpu in float32"."""
+    taken = find_precision(device, precision)
+    slow = device.type == "cpu" and taken not in ("float32", find_precision(device))
+    return f"{device} in {taken}" + " (which this CPU may emulate, many times slower than float32)" * slow
+
+
+def find_scan(device: torch.device, backend: str) -> str:
+    """Triton can import and still fail to build. Learn that before any download."""
+    if (chosen := choose_backend(device, backend)) == "triton" and (error := triton_error(device)):
+        raise ValueError(f"the Triton scan cannot run here, so pass --scan torch: {error}")
+    return chosen
