@@ -13,8 +13,9 @@ from torch import Tensor
 
 from episodes import SUFFIXES, entries, read_folders
 from harness import images, layouts
-from harness.download import DownloadError, HubFile, download
+from harness.download import DownloadError, download
 from harness.files import filled, unpack
+from harness.hub import HubFile
 from harness.layouts import Benchmark
 from harness.meta_dataset import MEMBERS
 from harness.progress import say
@@ -27,28 +28,38 @@ EUROSAT_ZIP = HubFile("torchgeo/eurosat", "c877bcd43f099cd0196738f714544e355477f
                       94_280_567, "8ebea626349354c5328b142b96d0430e647051f26efc2dc974c843f25ecf70bd",
                       "dataset")
 # fmt: on
-ISIC_URL = "https://isic-challenge-data.s3.amazonaws.com/2018"
+EUROSAT_URL = "https://zenodo.org/records/7711810/files"  # the second source
+EUROSAT_ZIPS = {"EuroSAT_RGB.zip": (94_658_721, "md5:f46e308c4d50d4bf32fedad2d3d62f3b")}
+ISIC_URL = "https://isic-archive.s3.amazonaws.com/challenges/2018"
 ISIC_ZIPS = {
-    "ISIC2018_Task3_Training_GroundTruth.zip": None,
-    "ISIC2018_Task3_Training_Input.zip": "md5:0c281f121070a8d63457caffcdec439a",
+    "ISIC2018_Task3_Training_GroundTruth.zip": (36_681, "md5:8302427e4ce0c107559531b9f444abe9"),
+    "ISIC2018_Task3_Training_Input.zip": (
+        2_771_732_744,
+        "sha256:4151b6de5e31eb21586732d2dc0df047737501d5f5333cb52b071ad704364cc0",
+    ),
 }
 
 
+def fetch_archives(url: str, pins: dict[str, tuple[int, str]], folder: Path) -> None:
+    """Archives that the user put beside `folder` are used, and kept."""
+    archives = [folder.parent / name for name in pins]
+    fetched = [download(f"{url}/{x.name}", x, *pins[x.name]) for x in archives if not x.is_file()]
+    unpack(archives, folder)
+    for archive in fetched:
+        archive.unlink(missing_ok=True)
+
+
 def fetch_eurosat(folder: Path) -> None:
-    unpack([EUROSAT_ZIP.fetch()], folder)
+    try:
+        unpack([EUROSAT_ZIP.fetch()], folder)
+    except DownloadError as error:
+        say(f"{error}; trying EuroSAT's second source")
+        fetch_archives(EUROSAT_URL, EUROSAT_ZIPS, folder)
 
 
 def fetch_isic(folder: Path) -> None:
     say("ISIC 2018 is licensed CC BY-NC 4.0: for non-commercial use, with credit")
-    archives = [folder.parent / name for name in ISIC_ZIPS]
-    fetched = [
-        download(f"{ISIC_URL}/{archive.name}", archive, checksum=ISIC_ZIPS[archive.name])
-        for archive in archives
-        if not archive.is_file()
-    ]
-    unpack(archives, folder)
-    for archive in fetched:
-        archive.unlink()
+    fetch_archives(ISIC_URL, ISIC_ZIPS, folder)
 
 
 BENCHMARKS = {

@@ -147,12 +147,15 @@ def samples():
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    """A loopback hub with an empty cache. `routes` maps a path to a body, or to a function of the handler."""
+    """A loopback hub with an empty cache. `routes` maps a path to a body, to a function of the handler, or to
+    a list of those, used in turn."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             hub.requests.append(self.path)
+            hub.headers.append(self.headers)
             route = hub.routes.get(self.path)
+            route = route.pop(0) if isinstance(route, list) else route
             if callable(route):
                 route(self)
             elif route is None:
@@ -160,8 +163,10 @@ def server(monkeypatch, tmp_path):
             else:
                 self.reply(route, len(route))
 
-        def reply(self, body, length):
-            self.send_response(200)
+        def reply(self, body, length, status=200, headers=()):
+            self.send_response(status)
+            for name, value in dict(headers).items():
+                self.send_header(name, value)
             self.send_header("Content-Length", str(length))
             self.end_headers()
             self.wfile.write(body)
@@ -171,12 +176,16 @@ def server(monkeypatch, tmp_path):
 
     hub = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     hub.routes, hub.requests, hub.url = {}, [], f"http://127.0.0.1:{hub.server_port}"
+    hub.headers, hub.waits = [], []
     for variable in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("HF_ENDPOINT", hub.url + "/")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setattr("harness.datasets.ISIC_URL", hub.url)
+    monkeypatch.setattr("harness.datasets.EUROSAT_URL", hub.url)
+    monkeypatch.setattr("harness.download.sleep", hub.waits.append)
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     yield hub
     hub.shutdown()

@@ -1,15 +1,20 @@
 import hashlib
 import io
 import threading
+import time
 import zipfile
 from dataclasses import replace
+from email.utils import formatdate
 
+import numpy as np
 import pytest
+import safetensors.numpy
 from huggingface_hub import try_to_load_from_cache
 
 from harness import datasets
-from harness.download import DownloadError, HubFile, download
+from harness.download import DownloadError, download
 from harness.files import unpack
+from harness.hub import HubFile
 
 BODY = bytes(range(256)) * 10
 FILE = HubFile("org/name", "c" * 40, "w.bin", len(BODY), hashlib.sha256(BODY).hexdigest())
@@ -59,20 +64,21 @@ def test_a_cut_off_cached_file_is_fetched_again(server):
     "route, message",
     [
         (lambda handler: handler.reply(BODY[:1000], len(BODY)), "cut short at 1,000 of 2,560"),
+        (BODY[:1000], "has 1,000 bytes, not the expected 2,560"),
         (BODY[::-1], "sha256 hash is"),
-        (BODY + b"!", "larger than"),
+        (BODY + b"!", "has 2,561 bytes"),
         (None, "403"),
         (lambda handler: threading.Event().wait(2), "timed out"),
         (lambda handler: (handler.reply(BODY[:9], len(BODY)), threading.Event().wait(2)), "timed out"),
     ],
-    ids=["cut short", "wrong hash", "too long", "403", "no reply", "stall"],
+    ids=["cut short", "too short", "wrong hash", "too long", "403", "no reply", "stall"],
 )
-def test_a_failure_says_why_and_leaves_no_file(server, tmp_path, monkeypatch, route, message):
-    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "0.3" if message == "timed out" else "30")
+def test_a_failure_says_why_and_leaves_no_file_in_place(server, tmp_path, monkeypatch, route, message):
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "0.1" if message == "timed out" else "30")
     server.routes[PATH] = route
     with pytest.raises(DownloadError, match=f"{PATH}.*{message}"):
         FILE.fetch()
-    assert not files(tmp_path)
+    assert [file.name for file in files(tmp_path)] in ([], [".w.bin.part"])
 
 
 def test_with_no_known_size_the_declared_one_is_checked(server, tmp_path):
@@ -109,10 +115,103 @@ def test_isic_downloads_itself(server, tmp_path, monkeypatch):
     server.routes[f"/{truth}.zip"] = zipped(
         {f"{truth}/{truth}.csv": "image,MEL,NV,BCC,AKIEC,BKL,DF,VASC\nI,0,1,0,0,0,0,0"}
     )
-    server.routes[f"/{inputs}.zip"] = body = zipped({f"{inputs}/I.jpg": ""})
-    with pytest.raises(DownloadError, match="md5 hash"):
+    server.routes[f"/{inputs}.zip"] = zipped({f"{inputs}/I.jpg": ""})
+    with pytest.raises(DownloadError, match="not the expected 36,681"):
         datasets.load("isic", str(tmp_path))
     assert not (tmp_path / "isic").exists()
-    monkeypatch.setitem(datasets.ISIC_ZIPS, f"{inputs}.zip", f"md5:{hashlib.md5(body).hexdigest()}")
+    monkeypatch.setattr(datasets, "ISIC_ZIPS", {path[1:]: pin(body) for path, body in server.routes.items()})
     assert datasets.load("isic", str(tmp_path)).classes["NV"] == [f"{inputs}/I.jpg"]
     assert not (tmp_path / f"{inputs}.zip").exists()
+
+
+def pin(body):
+    return len(body), f"md5:{hashlib.md5(body).hexdigest()}"
+
+
+def status(code, **headers):
+    return lambda handler: handler.reply(b"", 0, code, {k.replace("_", "-"): v for k, v in headers.items()})
+
+
+def cut(handler):
+    handler.reply(BODY[:1000], len(BODY))
+
+
+def rest(handler):
+    handler.reply(BODY[1000:], 1560, 206, {"Content-Range": "bytes 1000-2559/2560"})
+
+
+def login_page(handler):
+    handler.reply(b"<html>Log in</html>", 19, headers={"Content-Type": "text/html; charset=utf-8"})
+
+
+def test_eurosat_falls_back_on_its_second_source(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    server.routes["/EuroSAT_RGB.zip"] = body = zipped(
+        {f"EuroSAT_RGB/{x}/1.jpg": "" for x in ("Forest", "River")}
+    )
+    monkeypatch.setitem(datasets.EUROSAT_ZIPS, "EuroSAT_RGB.zip", pin(body))
+    assert list(datasets.load("eurosat", str(tmp_path)).classes) == ["Forest", "River"]
+    assert [headers["Authorization"] for headers in server.headers] == ["Bearer made-up", None]
+
+
+def test_the_token_follows_a_redirect_only_within_the_hub(server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up\n")
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    elsewhere = server.url.replace("127.0.0.1", "localhost") + "/cdn"  # the same server by another name
+    server.routes = {
+        PATH: status(307, Location="/moved"),
+        "/moved": status(302, Location=elsewhere),
+        "/cdn": BODY,
+    }
+    FILE.fetch()
+    assert [headers["Authorization"] for headers in server.headers] == ["Bearer made-up"] * 2 + [None]
+    assert {headers["User-Agent"] for headers in server.headers} == {"vtt-fewshot"}
+
+
+def test_a_busy_server_is_asked_again_when_it_says(server):
+    date = formatdate(time.time() + 100, usegmt=True)
+    busy = [status(429, Retry_After="7"), status(503), status(500, Retry_After=date), lambda handler: None]
+    server.routes[PATH] = [*busy, BODY]
+    assert FILE.fetch().read_bytes() == BODY
+    assert server.waits == [7, 2, pytest.approx(80, abs=20), 8]
+
+
+@pytest.mark.parametrize(
+    "route, tries, message",
+    [
+        (status(502), 5, "502"),
+        (status(404), 1, "404"),
+        (status(429, Retry_After="3600"), 1, "wait of 3,600 s"),
+    ],
+)
+def test_tries_end(server, route, tries, message):
+    server.routes[PATH] = route
+    with pytest.raises(DownloadError, match=message):
+        FILE.fetch()
+    assert len(server.requests) == tries
+
+
+@pytest.mark.parametrize("then", [rest, BODY], ids=["a part", "the whole again"])
+@pytest.mark.parametrize(
+    "between", [[], [None], [login_page], [b"{}"]], ids=["at once", "403", "page", "JSON"]
+)
+def test_a_cut_file_continues_in_this_run_or_the_next(server, tmp_path, between, then):
+    server.routes[PATH] = [cut, *between, then]
+    if between:
+        with pytest.raises(DownloadError):
+            FILE.fetch()
+    assert FILE.fetch().read_bytes() == BODY and len(files(tmp_path)) == 1
+    assert server.headers[-1]["Range"] == "bytes=1000-"
+
+
+@pytest.mark.parametrize("page", [login_page, b"<html>No type</html>", b'{"error": "busy"}', b""])
+@pytest.mark.parametrize("name", ["w.safetensors", "w.zip"])
+def test_an_error_page_is_never_kept(server, tmp_path, name, page):
+    good = zipped({"a": ""}) if name == "w.zip" else safetensors.numpy.save({"a": np.ones(1)})
+    file = replace(FILE, name=name, size=None, sha256=None)
+    server.routes[PATH.replace("w.bin", name)] = [page, good, good]
+    with pytest.raises(DownloadError, match="a web page|not a whole"):
+        file.fetch()
+    assert not files(tmp_path)
+    file.fetch().write_text("<html>Already in the cache</html>")
+    assert file.fetch().read_bytes() == good
