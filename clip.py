@@ -58,7 +58,8 @@ class Shape:
 class Attention(nn.Module):
     def __init__(self, shape: Shape, causal: bool = False) -> None:
         super().__init__()
-        self.heads, self.causal = shape.heads, causal
+        self.heads = shape.heads
+        self.causal = causal
         self.q, self.k, self.v, self.out = (nn.Linear(shape.width, shape.width) for _ in range(4))
 
     def split(self, x: Tensor) -> list[Tensor]:
@@ -78,7 +79,8 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.fc1, self.fc2 = nn.Linear(shape.width, shape.hidden), nn.Linear(shape.hidden, shape.width)
+        self.fc1 = nn.Linear(shape.width, shape.hidden)
+        self.fc2 = nn.Linear(shape.hidden, shape.width)
         self.activation = ACTIVATIONS[shape.activation]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -88,8 +90,10 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, shape: Shape, causal: bool) -> None:
         super().__init__()
-        self.norm1, self.attn = nn.LayerNorm(shape.width, shape.eps), Attention(shape, causal)
-        self.norm2, self.mlp = nn.LayerNorm(shape.width, shape.eps), MLP(shape)
+        self.norm1 = nn.LayerNorm(shape.width, shape.eps)
+        self.attn = Attention(shape, causal)
+        self.norm2 = nn.LayerNorm(shape.width, shape.eps)
+        self.mlp = MLP(shape)
 
     def forward(self, x: Tensor, only: slice | None = None) -> Tensor:
         """With `only`, just those tokens come out. Not for causal attention."""
@@ -109,19 +113,23 @@ class Tower(nn.Module):
         self.blocks = nn.ModuleList(Block(shape, causal) for _ in range(shape.depth))
         self.norm = nn.LayerNorm(shape.width, shape.eps)
 
-    def untouched(self, block: nn.Module) -> bool:
-        """In training the last block makes only the pooled tokens, unless outside code may want more."""
-        plain = type(block) is Block and type(block.attn) is Attention and "pool" not in vars(self)
-        return plain and not any(part._forward_hooks or part._forward_pre_hooks for part in block.modules())
-
     def forward(self, x: Tensor, pool: Callable[[Tensor], Tensor], layers: bool, start: int = 0) -> Features:
+        *lower, last = list(self.blocks)[start:]
         tokens = []
-        for depth, block in enumerate(list(self.blocks)[start:], start + 1):
-            last = depth == len(self.blocks)
-            x = block(x, self.pooled) if last and self.training and self.untouched(block) else block(x)
-            if layers or last:
+        for block in lower:
+            x = block(x)
+            if layers:
                 tokens.append(pool(x))
+        # last(x) is always right. Making only the tokens that `pool` reads gives the same with less work.
+        x = last(x, self.pooled) if self.training and self.untouched(last) else last(x)
+        tokens.append(pool(x))
         return Features(tokens[-1], torch.stack(tokens, 1))
+
+    def untouched(self, block: nn.Module) -> bool:
+        """False if outside code has changed `block` or the pooling, since that code may need every token."""
+        replaced = type(block) is not Block or type(block.attn) is not Attention or "pool" in vars(self)
+        hooked = any(part._forward_hooks or part._forward_pre_hooks for part in block.modules())
+        return not replaced and not hooked
 
 
 class VisionTower(Tower):
@@ -167,7 +175,9 @@ class CLIP(nn.Module):
 
     def __init__(self, vision: Any, text: TextTower, tokenizer: Callable[[str], list[int]]) -> None:
         super().__init__()
-        self.vision, self.text, self.tokenizer = vision, text, tokenizer
+        self.vision = vision
+        self.text = text
+        self.tokenizer = tokenizer
         self.image_size: int = vision.image_size
         self.embed_dim = text.projection.out_features
 
@@ -176,7 +186,8 @@ class CLIP(nn.Module):
         return self.text.positions.device
 
     def tokenize(self, texts: Sequence[str]) -> Tensor:
-        context, rows = len(self.text.positions), []
+        context = len(self.text.positions)
+        rows = []
         for text in texts:
             if len(text) > 20 * context or len(row := self.tokenizer(text)) > context:
                 raise ValueError(f"the prompt {text[:80]!r} does not fit the model's {context} tokens")
@@ -191,7 +202,7 @@ class CLIP(nn.Module):
         return self.text(x + self.text.positions[: x.shape[1]], partial(self.text.pool, ids=ids), layers)
 
     def prefix(self, images: Tensor, depth: int = 0) -> Prefix:
-        """Run the lowest `depth` vision blocks. While they are frozen, once an image is enough."""
+        """Run the lowest `depth` vision blocks. While they are frozen, once per image is enough."""
         x = self.vision.embed(images)
         tokens = [x.new_empty(len(x), 0, self.embed_dim)]
         for block in list(self.vision.blocks)[:depth]:
@@ -209,7 +220,7 @@ class CLIP(nn.Module):
 
 # ---- Tokenizer ----
 
-# The repairs that the original leaves to ftfy, except that of mojibake: quotes, ligatures, widths, controls.
+# The repairs that the original leaves to ftfy, but for wrong encodings: quotes, ligatures, widths, controls.
 LIGATURES = [0x132, 0x133, *range(0x1C4, 0x1CD), *range(0x1F1, 0x1F4), *range(0xFB00, 0xFB07)]
 REPAIRS = {
     **{c: unicodedata.normalize("NFKC", chr(c)) for c in [*LIGATURES, *range(0xFF01, 0xFFF0)]},

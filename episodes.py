@@ -93,7 +93,8 @@ def has_more_bands(file: Image.Image) -> bool:
     if not isinstance(file, TiffImageFile):
         return False
     bands, extras = file.tag_v2.get(277, 1), file.tag_v2.get(338, ())  # an extra of kind 0 is data, not alpha
-    size, more = file.size, bands > len(file.getbands()) or 0 in extras
+    size = file.size
+    more = bands > len(file.getbands()) or 0 in extras
     if file.n_frames > 1:
         file.seek(1)
         more |= file.size == size  # a smaller page is a thumbnail
@@ -157,7 +158,8 @@ def to_tensor(
 
 def batches(count: int, size: int, steps: int, rng: random.Random) -> Tensor:
     """(steps, size) indices that walk reshuffled permutations of `count` views. `size` is at most that."""
-    size, order = min(size, count), list[int]()
+    size = min(size, count)
+    order = list[int]()
     while len(order) < steps * size:
         order += rng.sample(range(count), count)
     return torch.tensor(order[: steps * size]).view(steps, size)

@@ -22,8 +22,9 @@ import backbones
 import episodes
 import train
 from clip import ACTIVATIONS, CLIP
-from harness import adapter, cli, datasets, hardware, tables
-from harness.progress import StatusLine
+from harness import adapter, cli, datasets, hardware
+from harness.datasets import tables
+from plumbing.progress import StatusLine
 
 
 class Prediction(NamedTuple):
@@ -47,7 +48,8 @@ class Classifier:
     def __init__(self, model: CLIP, prompts: dict[str, str], precision: str = "auto") -> None:
         """`prompts` maps each label to its whole prompt."""
         datasets.check_prompts(prompts, model.tokenize)
-        self.model, self.labels = model, list(prompts)
+        self.model = model
+        self.labels = list(prompts)
         self.precision = hardware.find_precision(model.device, precision)
         self.text = torch.cat(
             [model.encode_text(model.tokenize([p]), layers=False).final for p in prompts.values()]
@@ -58,7 +60,8 @@ class Classifier:
         cls, folder: str | Path, model: str | None = None, device: str = "auto", precision: str = "auto"
     ) -> Self:
         """From train.py --save. `model` says where the backbone is, if it has moved."""
-        where, (tuned, card) = hardware.find_device(device), adapter.load(Path(folder), model)
+        where = hardware.find_device(device)
+        tuned, card = adapter.load(Path(folder), model)
         return cls(tuned.to(where), dict(zip(card.classes, card.prompts, strict=True)), precision)
 
     @classmethod
@@ -116,13 +119,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--images", type=expanduser, nargs="+", required=True, metavar="PATH", help="files and folders")
     add("--out", type=expanduser, metavar="FILE.csv", help="default: standard output")
-    add(
-        "--top",
-        type=cli.count,
-        default=1,
-        metavar="K",
-        help="rows an image, the likeliest first (default: 1)",
-    )
+    add("--top", type=cli.count, default=1, metavar="K", help="rows per image, likeliest first (default: 1)")
     add("--model", type=expanduser, help="the backbone (default: the adapter's own, or clip)")
     add("--template", help=f"with --classes, the prompt (default: {train.Config.template})")
     add("--activation", choices=ACTIVATIONS, help="with --classes, for weights with no config beside them")

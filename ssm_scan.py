@@ -34,7 +34,8 @@ TILE = 32  # channels a program
 def scan_loop(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor) -> Tensor:
     dtype = u.dtype
     u, delta, A, B, C, D = (x.to(torch.promote_types(dtype, torch.float32)) for x in (u, delta, A, B, C, D))
-    h, ys = u.new_zeros(len(u), *A.shape), []  # h: (batch, channels, state)
+    h = u.new_zeros(len(u), *A.shape)  # (batch, channels, state)
+    ys = []
     for u_t, delta_t, B_t, C_t in zip(*(x.unbind(1) for x in (u, delta, B, C)), strict=True):
         h = torch.exp(delta_t[..., None] * A) * h + (delta_t * u_t)[..., None] * B_t[:, None]
         ys.append((C_t[:, None] * h).sum(-1) + D * u_t)
@@ -114,7 +115,8 @@ def backward_kernel(
 
 
 def launch(kernel: Any, *tensors: Tensor) -> None:
-    (batch, L, K), N = tensors[0].shape, tensors[2].shape[1]
+    (batch, L, K) = tensors[0].shape
+    N = tensors[2].shape[1]
     TN = 1 << (N - 1).bit_length()
     warps = max(1, TILE * TN // 1024)  # 32 states a thread, which compiles without spilling registers
     with torch.cuda.device_of(tensors[0]):
@@ -139,8 +141,9 @@ def scan_backward(inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
 
 
 # For torch.compile, each launch is one operator, whose shapes it learns from a fake.
-forward_op = torch.library.custom_op("ssm_scan::forward", scan_forward, mutates_args=())
-backward_op = torch.library.custom_op("ssm_scan::backward", scan_backward, mutates_args=())
+LIBRARY = __name__.replace(".", "_")  # so that two copies of this file can be imported together
+forward_op = torch.library.custom_op(f"{LIBRARY}::forward", scan_forward, mutates_args=())
+backward_op = torch.library.custom_op(f"{LIBRARY}::backward", scan_backward, mutates_args=())
 forward_op.register_fake(lambda inputs: inputs[0].new_empty(inputs[0].shape))
 backward_op.register_fake(lambda inputs, dy: [x.new_empty(x.shape, dtype=torch.float32) for x in inputs])
 

@@ -7,15 +7,13 @@
     python train.py --data my_images --save my_adapter          # no episodes: a classifier for predict.py
 
 Run a command again to resume it, or with more --episodes to extend it.
+To read the method, start at `gradients` (one step), then `fit` (the loop) and `run_episode`.
 """
 
-import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import KW_ONLY, asdict, dataclass
-from itertools import zip_longest
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,13 +27,12 @@ import episodes
 import lora
 import vtt
 from clip import ACTIVATIONS, CLIP, Features
-from harness import cli, compiler, cpu, datasets, hardware, own, results
+from harness import cli, datasets, hardware, own, results, runner
 from harness.cli import flag
-from harness.hardware import autocast as autocast
-from harness.hardware import half_type
-from harness.learner import Learner, StreamedSupport, Support, check_finite
-from harness.progress import Progress, say
-from harness.team import TEAM, join
+from harness.hardware import autocast, half_type  # noqa: F401 (for programs that import train)
+from harness.learner import Learner, StreamedSupport, Support
+from harness.step import Stepper, check_finite, compute_in, reuse, scaled_grad  # noqa: F401 (likewise)
+from harness.team import join
 from ssm_scan import choose_backend
 
 TAU = 0.01  # Eq. 1's temperature, on every backbone
@@ -79,7 +76,7 @@ class Config:
     device: str = flag("auto", "cpu, cuda, cuda:1, ...")
     scan: str = flag("auto", "the scan's backend", choices=("auto", "triton", "torch"))
     compile: bool = flag(False, "compile the step, once a run; on a GPU, with CUDA graphs")
-    # Last, so that the fields above keep their positions
+    # These come last, so that positional arguments keep their places
     tune: str = flag("vision", "the towers that get LoRA (Table 9)", choices=("vision", "text", "both"))
     class_list: str | None = flag(None, "a file with a class a line: use only those", path=True)
     _: KW_ONLY
@@ -123,7 +120,7 @@ class LoRALearner(Learner):
         for tower in ("vision", "text") if config.tune == "both" else (config.tune,):
             blocks = [i for i, block in enumerate(getattr(model, tower).blocks) if hasattr(block, "attn")]
             blocks = blocks[-config.lora_blocks :] if config.lora_blocks else blocks
-            names = [f"{tower}.blocks.{i}.attn.{x}" for i in blocks for x in "qkv"]
+            names = [f"{tower}.blocks.{i}.attn.{layer}" for i in blocks for layer in "qkv"]
             lora.inject(model, names, config.rank, config.alpha, config.dropout)
             if tower == "vision":
                 self.frozen_blocks = blocks[0]
@@ -136,12 +133,14 @@ class LoRALearner(Learner):
         super().reset(prompts)
 
     def encode_text(self) -> Features:
-        return (
-            super().encode_text() if self.config.tune == "vision" else self.model.encode_text(self.class_ids)
-        )
+        if self.config.tune == "vision":
+            return super().encode_text()  # computed once, since the text tower is frozen
+        return self.model.encode_text(self.class_ids)
 
 
 def vtt_loss(model: CLIP, config: Config, fusion: Callable[..., nn.Module] = vtt.Fusion) -> nn.Module:
+    """A new VtT module for this model. Calling it gives L_VtT."""
+
     def encode(ids: Tensor, embeddings: Tensor) -> Tensor:
         return model.encode_text(ids, embeddings, layers=False).final
 
@@ -170,7 +169,7 @@ def nearest_text(
 @dataclass(frozen=True)
 class Method:
     name: str
-    learner: Callable[[CLIP, Config], Learner]  # built once a run
+    learner: Callable[[CLIP, Config], Learner]  # built once per run
     auxiliary: Callable[[CLIP, Config], nn.Module] | None = None  # built anew in every episode
     classifier: Callable[[Learner, nn.Module | None, Support | None, Tensor], Tensor] = nearest_text
     measure: Callable[[Learner, Tensor, Tensor], dict[str, Any]] | None = None  # more fields for the record
@@ -186,11 +185,11 @@ METHODS = {
 # ---- Training ----
 
 
-class Step(NamedTuple):
-    number: int  # from 1
+class Gradients(NamedTuple):
+    g_final: list[Tensor]  # one per parameter
     loss_ce: Tensor
-    loss_vtt: Tensor | None
-    cosines: Tensor | None  # Eq. 16, one a tuned tensor
+    loss_vtt: Tensor | None = None
+    cosines: Tensor | None = None  # Eq. 16, one per tuned tensor
 
 
 def gradients(
@@ -198,26 +197,37 @@ def gradients(
     auxiliary: nn.Module | None,
     batch: Support,
     parameters: list[nn.Parameter],
-    half: torch.dtype | None,
-    scale: Tensor,
-) -> tuple[Any, ...]:
-    """All of a step but the update: G_final for `parameters`, of which the learner's come first; L_ce; L_VtT;
-    and the cosines. It never reads a value back, so --compile can make it a single graph."""
-    config, tuned = learner.config, [p for p in learner.parameters() if p.requires_grad]
-    with torch.autocast(batch.labels.device.type, half, enabled=True) if half else nullcontext():
-        image, text = learner.encode_image(batch.views, layers=auxiliary is not None), learner.encode_text()
-        loss_vtt = None if auxiliary is None else auxiliary(image.layers, text.layers[batch.labels])  # Eq. 14
-    loss_ce = F.cross_entropy(logits(image.final, text.final), batch.labels)  # Eq. 2
-    loss = loss_ce if loss_vtt is None else loss_ce + config.beta * loss_vtt  # Eq. 15, 20
+    half: torch.dtype | None = None,
+    scale: Tensor | float = 1.0,
+) -> Gradients:
+    """One step, up to the update. `parameters` are the learner's, then the auxiliary module's."""
+    grad = scaled_grad(scale)  # torch.autograd.grad; `half` and `scale` do nothing in float32
+    with compute_in(half, learner.model.device):
+        image = learner.encode_image(batch.views, layers=auxiliary is not None)  # f, and f^1 ... f^l
+        text = learner.encode_text()  # t, and t^1 ... t^l, for each class
+        if auxiliary is not None:
+            loss_vtt = auxiliary(image.layers, text.layers[batch.labels])  # Eq. 5-14
+    loss_ce = F.cross_entropy(logits(image.final, text.final), batch.labels)  # Eq. 1, 2
+    if auxiliary is None:  # plain LoRA, or Eq. 20 after the stop
+        return Gradients(grad(loss_ce, parameters), loss_ce.detach())
 
-    # `scale` is 1 except in float16. On both losses alike, it changes neither the cosines nor the projection.
-    project, cosines = loss_vtt is not None and config.dgso, None
-    g_ce = torch.autograd.grad(scale * loss_ce, tuned, retain_graph=True) if project else ()
-    g = list(torch.autograd.grad(scale * loss, parameters, allow_unused=True))  # G_comb
-    if project:  # the auxiliary module takes G_comb as it is
-        g[: len(tuned)], cosines = dgso.project(g_ce, g[: len(tuned)])  # Eq. 16, 17
-    g_final = [x if x is None else x.contiguous() for x in g]  # as a fused optimizer needs them
-    return g_final, loss_ce.detach(), None if loss_vtt is None else loss_vtt.detach(), cosines
+    loss_comb = loss_ce + learner.config.beta * loss_vtt  # Eq. 15
+    if not learner.config.dgso:
+        return Gradients(grad(loss_comb, parameters), loss_ce.detach(), loss_vtt.detach())
+
+    tuned = learner.tuned()
+    g_ce = grad(loss_ce, tuned, retain_graph=True)
+    g_comb = grad(loss_comb, parameters)
+    g_final, cosines = dgso.project(g_ce, g_comb[: len(tuned)])  # Eq. 16, 17
+    g_final += g_comb[len(tuned) :]  # L_ce does not reach the VtT module, so nothing there can conflict
+    return Gradients(g_final, loss_ce.detach(), loss_vtt.detach(), cosines)
+
+
+class Step(NamedTuple):
+    number: int  # from 1
+    loss_ce: Tensor
+    loss_vtt: Tensor | None
+    cosines: Tensor | None
 
 
 def fit(
@@ -228,56 +238,37 @@ def fit(
     on_step: Callable[[Step], None] | None = None,
 ) -> int | None:
     """Tune the learner. Returns the last step that used the auxiliary loss, if the stop rule ended it."""
-    config, device, optimizer = learner.config, learner.model.device, learner.optimizer()
+    config = learner.config
+    optimizer = learner.optimizer()  # AdamW
     if auxiliary is not None:
         optimizer.add_param_group({"params": list(auxiliary.parameters()), "lr": config.fusion_lr})
-    rates = [group["lr"] for group in optimizer.param_groups]
-    updated = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    parameters = list(dict.fromkeys([*(p for p in learner.parameters() if p.requires_grad), *updated]))
-    half, one = half_type(device, config.precision), torch.ones((), device=device)
-    scaler = torch.amp.GradScaler(device.type, enabled=half == torch.float16)
-    compute = compiler.compiled(gradients, device) if config.compile else gradients
-    if device.type == "cpu" and not config.compile:
-        cpu.speed_up(learner.model)
-    rule, stop_step, losses = dgso.StopRule(config.window), None, []
+    # As in the authors' release, the cosine spans 8 times the steps taken, so the rates hardly fall.
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * config.steps, eta_min=1e-6)
+    stepper = Stepper(gradients, learner, optimizer)  # adds mixed precision, --compile and checks
+    rule = dgso.StopRule(config.window)
+    stop_step = None
+    batches = episodes.batches(len(support.labels), config.batch_size, config.steps, rng)
+
     learner.model.train()
-
-    order = episodes.batches(len(support.labels), config.batch_size, config.steps, rng).to(device)
-    for step, rows in enumerate(order, 1):
-        batch = support.take(rows)
-        g_final, *values = compute(learner, auxiliary, batch, parameters, half, scaler.scale(one))
-        for p, g in zip(parameters, g_final, strict=True):
-            p.grad = g
-        # The release's cosine schedule spans 8 times the steps that it takes, so the rates hardly fall.
-        decay = (1 + math.cos(math.pi * (step - 1) / (8 * config.steps))) / 2
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = decay * rate + (1 - decay) * 1e-6
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-        kept = (x if x is None else x.clone() for x in values)  # a CUDA graph overwrites its outputs
-        report = Step._make([step, *kept])
-        if report.cosines is not None and config.stop and rule.observe(report.cosines.mean()):  # Eq. 18-20
-            auxiliary, stop_step = None, step
-        losses.append(report.loss_ce if report.loss_vtt is None else report.loss_ce + report.loss_vtt)
-        if step % 25 == 0 or step == config.steps:  # not every step, since reading a loss stalls a GPU
-            check_finite(losses)
+    for number, rows in enumerate(batches.to(learner.model.device), 1):
+        g_final, loss_ce, loss_vtt, cosines = stepper.gradients(auxiliary, support.take(rows))
+        stepper.update(g_final)  # optimizer.step(), with G_final as the gradient
+        schedule.step()
+        if config.stop and cosines is not None and rule.observe(cosines.mean()):  # Eq. 18, 19
+            auxiliary = None  # Eq. 20: L_ce alone from now on
+            stop_step = number
         if on_step:
-            on_step(report)
-
+            on_step(Step(number, loss_ce, loss_vtt, cosines))
     learner.model.eval()
     return stop_step
 
 
 def begin(method: Method, learner: Learner, prompts: list[str], seed: int) -> nn.Module | None:
     """Reset the learner for these classes, and return a new auxiliary loss."""
-    config, model = learner.config, learner.model
     torch.manual_seed(seed)
-    auxiliary = method.auxiliary(model, config).to(model.device) if method.auxiliary else None
-    if auxiliary is not None and config.compile:  # a graph is tied to one module's memory: refill that one
-        fresh, auxiliary = auxiliary, learner.auxiliaries.setdefault(method.name, auxiliary)
-        auxiliary.load_state_dict(fresh.state_dict())
+    auxiliary = None
+    if method.auxiliary:
+        auxiliary = reuse(method.auxiliary(learner.model, learner.config), learner, method.name)
     torch.manual_seed(seed + 1)  # so that LoRA starts and drops out alike with or without an auxiliary loss
     learner.reset(prompts)
     return auxiliary
@@ -294,73 +285,40 @@ def run_episode(
     index: int,
     on_step: Callable[[Step], None] | None = None,
 ) -> results.Record:
-    config, start, episode = learner.config, time.perf_counter(), draw(dataset, learner.config, index)
-    prompts = [dataset.prompt(name, config.template) for name in episode.classes]
-    auxiliary = begin(method, learner, prompts, episode.seed)
-    support, stop_step, rng = None, None, random.Random(episode.seed)
+    start = time.perf_counter()
+    episode = draw(dataset, learner.config, index)
+    auxiliary = begin(
+        method, learner, dataset.prompts(learner.config.template, episode.classes), episode.seed
+    )
+    rng = random.Random(episode.seed)
+    support = stop_step = None
     if learner.parameters():
-        paths = [dataset.root / path for path in episode.support]
-        support = learner.support(paths, episode.support_labels, rng)
+        support = learner.support(dataset.paths(episode.support), episode.support_labels, rng)
         stop_step = fit(learner, auxiliary, support, rng, on_step)
     with torch.no_grad():
-        queries = learner.encode_queries([dataset.root / path for path in episode.query])
+        queries = learner.encode_queries(dataset.paths(episode.query))
         scores = method.classifier(learner, auxiliary, support, queries)  # (queries, ways)
         labels = torch.tensor(episode.query_labels, device=queries.device)
         measured = method.measure(learner, queries, labels) if method.measure else {}
-    if not scores.isfinite().all():
-        raise FloatingPointError(f"episode {index}'s scores are not finite; check the weights, or lower --lr")
+    return runner.record(index, episode, scores, accuracy(scores, labels), stop_step, start) | measured
 
-    return {
-        "episode": index,
-        "classes": episode.classes,
-        "support": episode.support,
-        "query": episode.query,
-        "predictions": [episode.classes[label] for label in scores.argmax(1).tolist()],
-        "accuracy": accuracy(scores, labels),
-        "stop_step": stop_step,
-        "seconds": round(time.perf_counter() - start, 3),
-    } | measured
+
+# ---- Commands ----
 
 
 def run(config: Config, method: Method | None = None) -> dict[str, Any]:
     """Run the episodes that the results folder lacks, and return the summary. `method` replaces --method."""
-    method, team = method or METHODS[config.method], TEAM.get()
-    device = hardware.find_device(config.device, team.local_rank)
-    scan = hardware.find_scan(device, config.scan)
-    with team.leader_first():  # so that one worker downloads, and makes the folder
-        dataset = datasets.load(config.data, config.data_root, config.names, config.class_list)
-        dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
-        identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
-        store = results.Results(asdict(config) | {"method": method.name}, identity, team)
-        where = hardware.describe(device, config.precision)
-        say(f"{method.name} with {config.model} on {where}; scan backend: {scan}; results: {store.folder}")
-        if pending := store.pending():
-            model = backbones.load(config.model, config.activation).to(device)
-
-    if pending:
-        dataset.check_prompts(config.template, model.tokenize)
-        learner = method.learner(model, config)
-        with Progress(len(store.share), config.steps, store.accuracies(store.share), device) as progress:
-            for index, following in zip_longest(pending, pending[1:]):
-                if following is not None and learner.parameters():  # zero-shot reads a file once a run
-                    ahead = draw(dataset, config, following)
-                    learner.image_loader.prefetch(
-                        [dataset.root / path for path in ahead.support + ahead.query]
-                    )
-                record = run_episode(method, learner, dataset, index, lambda step: progress.step(step.number))
-                store.append(record)
-                progress.episode(record["accuracy"])
-    return store.summarise(
-        device, scan, hardware.find_precision(device, config.precision), data=dataset.describe()
-    )
+    return runner.run(config, method or METHODS[config.method], draw, run_episode)
 
 
 def save(
     config: Config, folder: str | Path, val: str | None = None, merge: bool = False, overwrite: bool = False
 ) -> dict[str, Any]:
     """No episodes: fit on all of the images, write an adapter, and return the accuracies that it printed."""
-    method, job = METHODS[config.method], own.Job(config, Path(folder), val, merge, overwrite)
-    learner, rng = method.learner(job.model, config), random.Random(config.seed)
+    method = METHODS[config.method]
+    job = own.Job(config, Path(folder), val, merge, overwrite)
+    learner = method.learner(job.model, config)
+    rng = random.Random(config.seed)
     auxiliary = begin(method, learner, job.prompts, rng.getrandbits(62))
 
     def scores(paths: list[Path]) -> Tensor:

@@ -1,18 +1,29 @@
 """The VtT loss (Eq. 5-14): fuse both towers' layers into one token, let the text encoder read it
 in place of a class name, and pull the image's feature towards what comes out.
 
+A layer token is one block's output, passed through its tower's own final norm, pooling and projection, as the
+last block's is to give the feature. So the last layer token is the final feature. For transformers' CLIP:
+
+    hidden = model.vision_model(pixels, output_hidden_states=True).hidden_states[1:]  # a block each
+    tokens = [model.visual_projection(model.vision_model.post_layernorm(x[:, 0])) for x in hidden]
+    image_layers = torch.stack(tokens, 1)  # (b, l, e)
+
 Shapes: b batch, l layers, e the embedding that the towers share, w the text tower's width, n tokens.
 The architecture is the paper's. docs/method.md lists where the authors' release differs from it.
 """
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssm_scan import selective_scan
+if TYPE_CHECKING or not __package__:
+    from ssm_scan import selective_scan
+else:  # copied into a package, beside ssm_scan.py
+    from .ssm_scan import selective_scan
 
 
 def cross_scan(image_layers: Tensor, text_layers: Tensor) -> Tensor:
@@ -20,9 +31,27 @@ def cross_scan(image_layers: Tensor, text_layers: Tensor) -> Tensor:
 
     The paper's towers are equally deep. If not, the deeper one gives evenly spaced layers, its last included.
     """
-    towers = (image_layers, text_layers)
-    depth = min(x.shape[1] for x in towers)
-    return torch.stack([x[:, i * x.shape[1] // depth - 1] for i in range(depth, 0, -1) for x in towers], 1)
+    depth = min(image_layers.shape[1], text_layers.shape[1])
+    f = evenly_spaced(image_layers, depth).flip(1)  # f^l, ..., f^1
+    t = evenly_spaced(text_layers, depth).flip(1)  # t^l, ..., t^1
+    return torch.stack([f, t], 2).flatten(1, 2)  # interleaved: (b, 2l, e)
+
+
+def evenly_spaced(layers: Tensor, count: int) -> Tensor:
+    depth = layers.shape[1]
+    if depth == count:
+        return layers
+    return torch.stack([layers[:, i * depth // count - 1] for i in range(1, count + 1)], 1)
+
+
+def check_layers(image: Tensor, text: Tensor, width: int) -> None:
+    if not (
+        image.ndim == text.ndim == 3 and len(image) == len(text) and image.shape[2] == text.shape[2] == width
+    ):
+        raise ValueError(
+            f"expected image and text layer tokens of shape (batch, layers, {width}), with each image's own "
+            f"class as its text; got {tuple(image.shape)} and {tuple(text.shape)}"
+        )
 
 
 class MambaBlock(nn.Module):
@@ -33,7 +62,8 @@ class MambaBlock(nn.Module):
     ) -> None:
         super().__init__()
         rank = rank or math.ceil(width / 16)  # delta's
-        self.sizes, self.backend = [rank, state, state], backend
+        self.sizes = [rank, state, state]
+        self.backend = backend  # the scan's: auto, triton or torch
         self.norm = nn.RMSNorm(width, eps=1e-5)
         self.in_proj = nn.Linear(width, 2 * width, bias=False)
         self.conv = nn.Conv1d(width, width, conv, padding=conv - 1, groups=width)
@@ -69,7 +99,13 @@ class Fusion(nn.Module):
         self.ssm = nn.Sequential(*(MambaBlock(width, backend=backend) for _ in range(2)))
 
     def forward(self, image_layers: Tensor, text_layers: Tensor) -> Tensor:
-        return self.fuse(cross_scan(image_layers, text_layers))  # Eq. 5: (b, 2l, e)
+        check_layers(image_layers, text_layers, self.m2.in_features)
+        H = cross_scan(image_layers, text_layers)  # Eq. 5: (b, 2l, e)
+        if H.shape[1] != len(self.positions):
+            raise ValueError(
+                f"expected {len(self.positions) // 2} layers in the shallower tower, got {H.shape[1] // 2}"
+            )
+        return self.fuse(H)
 
     def fuse(self, H: Tensor) -> Tensor:
         mu_res = self.m2(H.mean(1))  # Eq. 6: (b, e)
@@ -78,15 +114,23 @@ class Fusion(nn.Module):
         return mu_res + mu_ssm  # Eq. 9
 
 
+def find_slot(template: str, tokenize: Callable[[list[str]], Tensor]) -> tuple[Tensor, Tensor]:
+    """Eq. 11's ids, and a mask of the class name's place: where the prompts for "x" and "y" differ."""
+    ids, other = tokenize([template.replace("{}", word) for word in "xy"])  # (n,) each
+    return ids, ids != other
+
+
 def absorbing_prompt(
     template: str,
     tokenize: Callable[[list[str]], Tensor],
     embed: Callable[[Tensor], Tensor],
     encode: Callable[[Tensor, Tensor], Tensor],
 ) -> Callable[[Tensor], Tensor]:
-    """Eq. 11-13 as a function from absorb tokens A (b, w) to A' (b, e). `encode` takes ids and embeddings."""
-    ids, other = tokenize([template.replace("{}", word) for word in "xy"])  # Eq. 11: (n,) each
-    slot = ids != other  # found, not fixed at 5: SigLIP 2 has no start token
+    """Eq. 11-13 as a function from absorb tokens A (b, w) to A' (b, e).
+
+    `embed` gives the ids' word embeddings. `encode(ids, embeddings)` runs the text tower on such embeddings.
+    """
+    ids, slot = find_slot(template, tokenize)  # Eq. 11
     if not slot.is_meta and slot.sum() != 1:
         raise ValueError(f"the {{}} in the template {template!r} must stand as a word of its own")
 
@@ -104,14 +148,19 @@ class VtT(nn.Module):
         self, fusion: nn.Module | None, absorb: Callable[[Tensor], Tensor], embed_dim: int, text_width: int
     ) -> None:
         super().__init__()
-        self.fusion, self.absorb = fusion, absorb
+        self.fusion = fusion
+        self.absorb = absorb
         self.m3 = nn.Linear(embed_dim, text_width)
 
     def absorbed(self, image_layers: Tensor, text_layers: Tensor) -> Tensor:
-        mu = image_layers[:, -1] if self.fusion is None else self.fusion(image_layers, text_layers)
-        return self.absorb(F.relu(self.m3(mu)))  # Eq. 10, then 11-13: A' (b, e)
+        if self.fusion is None:  # otherwise the fusion says what it takes
+            check_layers(image_layers, image_layers, self.m3.in_features)
+        mu = image_layers[:, -1] if self.fusion is None else self.fusion(image_layers, text_layers)  # Eq. 5-9
+        A = F.relu(self.m3(mu))  # Eq. 10: the absorb token, (b, w)
+        return self.absorb(A)  # Eq. 11-13: A', (b, e)
 
     def forward(self, image_layers: Tensor, text_layers: Tensor) -> Tensor:
         """L_VtT, from each image's layer tokens and those of its true class's prompt."""
-        A_prime, f = self.absorbed(image_layers, text_layers), image_layers[:, -1]
+        A_prime = self.absorbed(image_layers, text_layers)
+        f = image_layers[:, -1]
         return -F.cosine_similarity(A_prime.float(), f.float()).mean()  # Eq. 14; both sides get gradients

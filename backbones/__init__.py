@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 import clip
 from backbones import pe_core, resnet, siglip2
-from harness.download import DownloadError
-from harness.hub import HubFile
+from plumbing.download import DownloadError
+from plumbing.hub import HubFile
 
 MERGES = Path(__file__).with_name("clip_merges.txt.gz")
 OPEN_CLIP = "open_clip_model.safetensors"

@@ -52,21 +52,8 @@ def grad_cam(model: CLIP, image: Image, prompt: str) -> dict[str, Any]:
 def parse(argv: Sequence[str] | None) -> Any:
     add = (parser := cli.new_parser(__doc__)).add_argument
     add("--images", type=expanduser, nargs="+", required=True, metavar="PATH", help="files and folders")
-    add(
-        "--classes",
-        nargs="+",
-        metavar="NAME",
-        help="one for all images, or one each (default: the folder's name)",
-    )
-    add(
-        "--adapter",
-        type=expanduser,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="DIR",
-        help="from --save",
-    )
+    add("--classes", nargs="+", metavar="NAME", help="one for all images, or one each (default: its folder)")
+    add("--adapter", type=expanduser, nargs="+", action="extend", default=[], metavar="DIR")
     add("--baseline", type=expanduser, metavar="DIR", help="an adapter, in the untuned model's place")
     add("--remove", type=cli.count, help="the text block to remove, from 1 (default: the middle one)")
     add("--model", type=expanduser, help="the backbone (default: the first adapter's, or clip)")

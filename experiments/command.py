@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import backbones
 import train
 from clip import CLIP
 from harness import cli, datasets, hardware
+from harness.runner import load_model
 from harness.team import join
 
 C = TypeVar("C", bound=train.Config)
@@ -24,7 +24,5 @@ def command(kind: type[C], description: str, argv: Sequence[str] | None, **defau
 def load(config: train.Config) -> tuple[datasets.Dataset, CLIP]:
     """The data and the model, for a figure that needs no run."""
     device = hardware.find_device(config.device)
-    dataset = datasets.load(config.data, config.data_root, config.names, config.class_list)
-    model = backbones.load(config.model, config.activation).to(device)
-    dataset.check_prompts(config.template, model.tokenize)
-    return dataset, model
+    dataset = datasets.named_by(config)
+    return dataset, load_model(config, dataset, device)

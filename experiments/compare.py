@@ -17,7 +17,7 @@ from typing import Any
 from clip import read_json
 from experiments import paper
 from harness import cli, results
-from harness.progress import say
+from plumbing.progress import say
 
 
 class Run:

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness import cli, results
-from harness.files import atomic
 from harness.team import TEAM
+from plumbing.files import atomic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -72,7 +72,7 @@ class Released(nn.Module):
             nn.Linear(width, hidden),
             nn.LayerNorm([length, hidden]),
             nn.LeakyReLU(0.1),
-            nn.Linear(hidden, width),
+            nn.Linear(hidden, width, bias=False),
         )
         self.m2 = nn.Linear(width, width, bias=False)
         self.positions = nn.Parameter(0.02 * torch.randn(length, width))

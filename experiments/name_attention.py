@@ -56,7 +56,7 @@ def shares(model: CLIP, template: str, prompts: list[str]) -> dict[str, list[flo
 def main(argv: Sequence[str] | None = None) -> None:
     with command(train.Config, __doc__, argv) as config:
         figure, (dataset, model) = figures.new(6.4, 3.6), load(config)
-        prompts = [dataset.prompt(name, config.template) for name in dataset.classes]
+        prompts = dataset.prompts(config.template, dataset.classes)
         numbers, axes = shares(model, config.template, prompts), figure.subplots()
         blocks = range(1, len(model.text.blocks) + 1)
         for key, (label, colour) in LINES.items():

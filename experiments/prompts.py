@@ -1,10 +1,15 @@
 """Where a class's name stands among a prompt's tokens."""
 
+import torch
+
 from clip import CLIP
+from vtt import find_slot
 
 
 def name_span(model: CLIP, template: str, prompt: str) -> slice:
-    ours, other = (model.tokenizer(template.replace("{}", word)) for word in "xy")
-    start = next(i for i, (a, b) in enumerate(zip(ours, other, strict=False)) if a != b)
-    after = len(ours) - start - 1
+    _, slot = find_slot(
+        template, lambda texts: torch.tensor(model.text.pad(list(map(model.tokenizer, texts))))
+    )
+    start = int(slot.nonzero()[0])
+    after = len(model.tokenizer(template.replace("{}", "x"))) - start - 1
     return slice(start, max(start + 1, len(model.tokenizer(prompt)) - after))

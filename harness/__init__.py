@@ -1,1 +1,1 @@
-"""What a run needs around the method: flags, downloads, data set layouts, result files, progress."""
+"""What surrounds the method: flags, data sets, the episode runner, precision, result and adapter files."""

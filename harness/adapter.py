@@ -16,9 +16,9 @@ import backbones
 import clip
 import lora
 from backbones import export, siglip2
-from harness.files import atomic, filled
 from harness.hardware import find_precision
 from harness.results import write_json
+from plumbing.files import atomic, filled
 
 FORMAT = 1
 CARD, CONFIG, WEIGHTS = "vtt.json", "adapter_config.json", "adapter_model.safetensors"

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 
 from harness import cpu
-from harness.progress import say
+from plumbing.progress import say
 from ssm_scan import choose_backend, triton_error
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")

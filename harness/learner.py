@@ -1,11 +1,10 @@
 """The base of every learner: from files and prompts to features, with whatever is frozen computed once."""
 
-import math
 import random
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL.Image import Image
@@ -14,10 +13,7 @@ from torch import Tensor, nn
 import episodes
 from clip import CLIP, Features, Prefix
 from harness import hardware
-from harness.images import Loader
-
-if TYPE_CHECKING:
-    from train import Config
+from harness.datasets.images import Loader
 
 
 class Support(NamedTuple):
@@ -50,10 +46,12 @@ class StreamedSupport:
 class Learner:
     """Owns what is tuned, and gives image and text features. This base tunes nothing: it is zero-shot."""
 
-    frozen_blocks = 0  # the lowest vision blocks, which run once a view and not once a step
+    frozen_blocks = 0  # the lowest vision blocks, which run once per view and not once per step
 
-    def __init__(self, model: CLIP, config: "Config") -> None:
-        self.model, self.config, self.image_loader = model, config, Loader(model.image_size)
+    def __init__(self, model: CLIP, config: Any) -> None:
+        self.model = model
+        self.config = config
+        self.image_loader = Loader(model.image_size)
         self.auxiliaries: dict[str, nn.Module] = {}  # by method, under --compile
         # One at a time, so that a cached feature does not depend on the episode that first needed it.
         self.frozen_text = cache(
@@ -67,8 +65,12 @@ class Learner:
     def parameters(self) -> list[nn.Parameter]:
         return []
 
+    def tuned(self) -> list[nn.Parameter]:
+        return [p for p in self.parameters() if p.requires_grad]
+
     def optimizer(self) -> torch.optim.Optimizer:
-        config, fused = self.config, self.model.device.type in ("cpu", "cuda")
+        config = self.config
+        fused = self.model.device.type in ("cpu", "cuda")
         return torch.optim.AdamW(self.parameters(), config.lr, weight_decay=config.weight_decay, fused=fused)
 
     def reset(self, prompts: list[str]) -> None:
@@ -103,15 +105,7 @@ class Learner:
             return self.encode_image(images, layers=False).final.float()
 
     def encode_queries(self, paths: Sequence[Path]) -> Tensor:
-        if not self.parameters():  # nothing changes, so once an image serves the whole run
+        if not self.parameters():  # nothing changes, so once per image serves the whole run
             return torch.cat([self.frozen_image(path) for path in paths])
         size = self.config.batch_size
         return torch.cat([self.encode_files(paths[i : i + size]) for i in range(0, len(paths), size)])
-
-
-def check_finite(losses: list[Tensor]) -> None:
-    for step, loss in enumerate(torch.stack(losses).tolist(), 1):
-        if not math.isfinite(loss):
-            raise FloatingPointError(
-                f"the loss is not finite ({loss}) at step {step}; lower --lr or --fusion-lr"
-            )

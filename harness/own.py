@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import backbones
 from backbones import export
 from episodes import VIEWS
-from harness import adapter, datasets, hardware, images
+from harness import adapter, datasets, hardware
 from harness.cli import answer
-from harness.datasets import Dataset
+from harness.datasets import Dataset, images
 from harness.learner import Learner, StreamedSupport, Support
-from harness.progress import Progress, StatusLine, say
+from harness.progress import Progress
+from harness.runner import load_model
 from harness.team import TEAM
+from plumbing.progress import StatusLine, say
 
 HELD = 300  # images whose views are kept in memory; more are streamed
 Scores = Callable[[list[Path]], Tensor]
@@ -43,7 +44,7 @@ def check_images(dataset: Dataset) -> None:
 
 
 def training_set(config: Any) -> Dataset:
-    dataset = datasets.load(config.data, config.data_root, config.names, config.class_list)
+    dataset = datasets.named_by(config)
     if not dataset.size:
         raise ValueError(f"found no images in the subfolders of {dataset.root}")
     if empty := [name for name, paths in dataset.classes.items() if not paths]:
@@ -112,11 +113,10 @@ class Job:
         scan = hardware.find_scan(device, config.scan)
         self.dataset = training_set(config)
         self.held_out = held_out_set(val, self.dataset, bool(config.class_list)) if val else None
-        self.prompts = [self.dataset.prompt(name, config.template) for name in self.dataset.classes]
+        self.prompts = self.dataset.prompts(config.template, self.dataset.classes)
         where = hardware.describe(device, config.precision)
         say(f"{config.method} with {config.model} on {where}; scan backend: {scan}; adapter: {folder}")
-        self.model = backbones.load(config.model, config.activation).to(device)
-        self.dataset.check_prompts(config.template, self.model.tokenize)
+        self.model = load_model(config, self.dataset, device)
         if merge:
             export.their_config(self.model)  # refuses a model that transformers has no class for
         self.status = Progress(None, config.steps, [], device)

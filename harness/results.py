@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from harness.files import atomic
 from harness.team import ALONE, Team
+from plumbing.files import atomic
 
 FORMAT = 1  # of the folder as a whole
 # A resumed run is free to change these.

@@ -9,6 +9,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from plumbing.progress import QUIET
+
 
 @dataclass(frozen=True)
 class Team:
@@ -48,8 +50,10 @@ def join() -> Iterator[Team]:
         return
     dist.init_process_group("gloo", timeout=timedelta(days=365))  # a resumed share can be empty, another days
     token = TEAM.set(Team(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_RANK"])))
+    quiet = QUIET.set(dist.get_rank() > 0)
     try:
         yield TEAM.get()
     finally:
+        QUIET.reset(quiet)
         TEAM.reset(token)
         dist.destroy_process_group()

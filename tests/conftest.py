@@ -16,7 +16,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
 
 import backbones
-from harness.download import DownloadError
+from plumbing.download import DownloadError
 
 torch.backends.cudnn.allow_tf32 = False  # on a GPU, keep float32 comparisons in float32
 
@@ -185,7 +185,7 @@ def server(monkeypatch, tmp_path):
     monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setattr("harness.datasets.ISIC_URL", hub.url)
     monkeypatch.setattr("harness.datasets.EUROSAT_URL", hub.url)
-    monkeypatch.setattr("harness.download.sleep", hub.waits.append)
+    monkeypatch.setattr("plumbing.download.sleep", hub.waits.append)
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     yield hub
     hub.shutdown()

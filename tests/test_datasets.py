@@ -1,7 +1,8 @@
 import pytest
 
 from episodes import load_image
-from harness import datasets, layouts
+from harness import datasets
+from harness.datasets import layouts
 
 TRUTH = "ISIC2018_Task3_Training_GroundTruth/ISIC2018_Task3_Training_GroundTruth.csv"
 HEADER = "image,MEL,NV,BCC,AKIEC,BKL,DF,VASC\n"

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from dgso import StopRule, project
+from dgso import StopRule, project, project_tensor
 
 CASES = [  # G_ce, G_comb, G_final, C
     ([1, 0], [3, 4], [3, 4], 0.6),
@@ -29,6 +29,12 @@ def test_equation_17_by_hand_each_tensor_on_its_own():
     ours, our_cosines = project(ce, comb)
     assert_close(ours, final)
     assert_close(our_cosines, torch.stack(cosines))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_plain_form_by_hand(case):
+    ce, comb, *expected = (torch.tensor(x, dtype=torch.float64) for x in case)
+    assert_close(project_tensor(ce, comb), expected)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

@@ -12,9 +12,9 @@ import safetensors.numpy
 from huggingface_hub import try_to_load_from_cache
 
 from harness import datasets
-from harness.download import DownloadError, download
-from harness.files import unpack
-from harness.hub import HubFile
+from plumbing.download import DownloadError, download
+from plumbing.files import unpack
+from plumbing.hub import HubFile
 
 BODY = bytes(range(256)) * 10
 FILE = HubFile("org/name", "c" * 40, "w.bin", len(BODY), hashlib.sha256(BODY).hexdigest())

@@ -11,8 +11,9 @@ from PIL import Image
 
 import train
 from conftest import examples, make_images
-from harness import datasets, images, results
-from harness.meta_dataset import MEMBERS, SIGNS
+from harness import datasets, results
+from harness.datasets import images
+from harness.datasets.meta_dataset import MEMBERS, SIGNS
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 60, 3), dtype=np.uint8)
 

@@ -1,5 +1,6 @@
 """Copied files and the installed command."""
 
+import ast
 import gzip
 import os
 import shutil
@@ -8,9 +9,11 @@ import sys
 import zipfile
 
 import pytest
+import transformers
 
 import backbones
-from conftest import ROOT, argv
+import clip
+from conftest import ROOT, argv, examples
 
 USES = {
     "clip": """
@@ -63,4 +66,46 @@ def test_the_wheel_runs_the_demo_beside_another_clip(tmp_path, flags):
     assert run(site / "bin/vtt-train", *argv(flags | {"data": "demo"}), **options).startswith("accuracy ")
     labelling = ["--model", flags["model"], "--classes", "a", "b", "--images", flags["data"]]
     assert run(site / "bin/vtt-predict", *labelling, **options).count(".png,") == 48
+    imports = "from vtt_fewshot import vtt, dgso, lora, ssm_scan, clip, episodes; print(vtt.__file__)"
+    assert run(sys.executable, "-c", imports, **options).startswith(str(site))
     assert run(sys.executable, "-c", "import clip; print(clip.OTHER)", **options) == "True\n"
+
+
+CHECK_EXAMPLE = """
+with torch.no_grad():
+    theirs = model.eval()(**tokenizer(prompts, padding=True, return_tensors="pt"), pixel_values=pixels)
+    for ours, unit in ((encode_image(pixels), theirs.image_embeds), (class_layers, theirs.text_embeds)):
+        torch.testing.assert_close(F.normalize(ours[:, -1]), unit)
+    words = model.text_model.embeddings.token_embedding(tokenize(prompts)[:, 5])
+    torch.testing.assert_close(module.absorb(words), class_layers[:, -1])
+assert theirs.logits_per_image.argmax(1).tolist() == labels.tolist() and loss_vtt < -0.5, loss_vtt
+assert vtt.__name__ == "mine.vtt" and "ssm_scan" not in sys.modules
+"""
+
+
+def test_the_documented_example_tunes_transformers_clip_with_four_copied_files(tmp_path, tiny_clip):
+    (tmp_path / "mine").mkdir()
+    for name in ("vtt", "ssm_scan", "dgso", "lora"):
+        shutil.copy(ROOT / f"{name}.py", tmp_path / "mine")
+    ours = clip.Tokenizer(backbones.MERGES)
+    vocabulary = ours.ids | {"<|startoftext|>": 49406, "<|endoftext|>": 49407}
+    folder = shutil.copytree(tiny_clip, tmp_path / "model")
+    transformers.CLIPTokenizer(vocabulary, list(ours.ranks)).save_pretrained(folder)
+    example = examples("extending.md")[-1].replace("openai/clip-vit-base-patch16", "model")
+    script = f"import sys, torch\ntorch.manual_seed(0)\n{example}{CHECK_EXAMPLE}"
+    run(sys.executable, "-E", "-c", script, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "folder, above",
+    [
+        ("harness", {"train", "predict", "experiments"}),
+        ("backbones", {"train", "predict", "experiments", "harness"}),
+        ("plumbing", {"experiments", "harness", "backbones", *(file.stem for file in ROOT.glob("*.py"))}),
+    ],
+)
+def test_imports_run_one_way(folder, above):
+    nodes = [node for file in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert names and not above & {name.split(".")[0] for name in names}

@@ -15,7 +15,7 @@ import backbones
 import episodes
 import predict
 from conftest import make_images, refusal
-from harness.tables import as_text
+from harness.datasets.tables import as_text
 
 
 @pytest.fixture

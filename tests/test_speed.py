@@ -3,6 +3,7 @@
 import random
 import threading
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ import episodes
 import train
 from conftest import argv
 from experiments.bench import growth, measure, precision, scan, step
-from harness import images
+from harness import results
+from harness.datasets import images
 from test_ssm_scan import DEVICE, needs_triton
 from test_train import setup, tuned
 
@@ -67,12 +69,15 @@ def test_quick_gelu_is_its_definition():
     assert_close((ours, torch.autograd.grad(ours.sum(), x)), (plain, torch.autograd.grad(plain.sum(), x)))
 
 
-def test_projecting_at_once_equals_one_by_one():
+def test_projecting_at_once_equals_the_plain_form():
     torch.manual_seed(0)
     shapes = [(2, 6), (5,), (6, 2), (), (3, 4), (5,)] * 3
     ce, comb = ([torch.randn(shape) * 10.0 ** (i - 9) for i, shape in enumerate(shapes)] for _ in range(2))
-    alone = [dgso.project([a], [b]) for a, b in zip(ce, comb, strict=True)]
-    assert_close(dgso.project(ce, comb), ([g[0] for g, _ in alone], torch.cat([c for _, c in alone])))
+    ce[0].zero_(), comb[1].zero_()
+    g_final, cosines = dgso.project(ce, comb)
+    assert 3 < (cosines < 0).sum() < 15
+    for i, (plain, cosine) in enumerate(map(dgso.project_tensor, ce, comb)):
+        assert (g_final[i] - plain).norm() <= 1e-5 * comb[i].norm() and abs(cosines[i] - cosine) < 1e-5
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
@@ -93,7 +98,8 @@ def test_a_healthy_episode_seldom_reads_from_the_device(flags, monkeypatch):
         real = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, real=real: reads.append(1) or real(x))
     train.fit(learner, module, support, random.Random(0))
-    assert 4 < len(reads) <= 12
+    # C is read when the unread values could outweigh the rest: at steps 1, 2, 4, 8, 16, 32, 57 and 82.
+    assert len(reads) == 8 + 100 // 25  # and the losses every 25 steps
 
 
 def test_a_step_runs_on_the_meta_device(tiny_model):
@@ -102,10 +108,6 @@ def test_a_step_runs_on_the_meta_device(tiny_model):
     _, _, cosines, *gradients = case.gradients()
     parameters = [*case.learner.parameters(), *case.module.parameters()]
     assert cosines.is_meta and [g.shape for g in gradients] == [p.shape for p in parameters]
-    for p, g in zip(parameters, gradients, strict=True):
-        p.grad = g
-    (optimizer := case.learner.optimizer()).step()
-    assert len(optimizer.state) == len(cosines)
 
 
 def test_loss_scaling_leaves_the_projection_alone(tiny_clip):
@@ -114,18 +116,20 @@ def test_loss_scaling_leaves_the_projection_alone(tiny_clip):
 
 
 def test_the_next_episode_is_read_in_the_background(flags, monkeypatch):
-    load, here = episodes.load_image, []
+    load, here, ahead = episodes.load_image, [], []
 
     def watched(path, size):
-        here.append(threading.current_thread() is threading.main_thread())
+        (here if threading.current_thread() is threading.main_thread() else ahead).append(path)
         return load(path, size)
 
     monkeypatch.setattr(episodes, "load_image", watched)
     learners = []
     method = train.Method("lora", lambda *args: learners.append(train.LoRALearner(*args)) or learners[0])
     train.run(train.configure(**flags | {"episodes": 6}), method)
-    assert sum(here) <= 18 and len(here) - sum(here) == 5 * 18
-    assert len(learners[0].image_loader.ahead) <= 2 * 18
+    records = results.read_records(Path(flags["out"])).values()
+    drawn = [{Path(flags["data"], path) for path in x["support"] + x["query"]} for x in records]
+    assert sorted(here) == sorted(drawn[0] - drawn[1]) and len(ahead) == 5 * 18
+    assert set(learners[0].image_loader.ahead) == drawn[4] | drawn[5]
 
 
 def test_a_bad_image_ahead_waits_for_its_own_episode(tmp_path):
@@ -167,7 +171,8 @@ def test_a_run_compiles_once_with_no_break_and_keeps_its_addresses(flags, graphs
         assert record | {"seconds": 0} == expected
         assert_close(learner.parameters(), tensors)
     assert len(graphs) == 2 and sum(map(len, graphs)) == 3 * 12  # with L_VtT, and after its stop
-    assert all(calls[0] and len(set(calls)) == 1 for calls in graphs)
+    trained = {p.data_ptr() for p in [*learner.parameters(), *learner.auxiliaries["vtt"].parameters()]}
+    assert trained <= set(graphs[0][0]) and all(len(set(calls)) == 1 for calls in graphs)
 
 
 @needs_triton

@@ -1,7 +1,6 @@
 """Each learner and ablation has the property that defines it."""
 
 import copy
-import json
 import random
 from pathlib import Path
 
@@ -56,14 +55,19 @@ def test_a_tuned_text_tower_does_not_leak_into_the_next_episode(flags):
     assert "tune is 'both' there and 'vision' here" in refusal(train.main, argv(flags))
 
 
-def test_every_listed_variant_runs_and_no_two_are_the_same(flags, tmp_path, capsys):
+def test_every_listed_variant_runs_and_no_two_compute_the_same(flags, tmp_path, capsys, monkeypatch):
+    scores, accuracy = [], train.accuracy
+    monkeypatch.setattr(
+        train, "accuracy", lambda found, labels: scores.append(found) or accuracy(found, labels)
+    )
     ablations.main(["--list"])
-    names, seen = capsys.readouterr().out.split(), set()
+    names, seen = capsys.readouterr().out.split(), {}
     assert len(names) == 22
     for name in [name for name in names if "sweep" not in name]:
-        ablations.main(argv(flags | {"variant": name, "episodes": 1, "steps": 2, "out": tmp_path / name}))
-        seen.add(json.dumps(results.read_settings(tmp_path / name)))
-    assert len(seen) == 20 == capsys.readouterr().out.count("accuracy")
+        ablations.main(argv(flags | {"variant": name, "episodes": 1, "steps": 6, "out": tmp_path / name}))
+        seen[name] = str(scores[-1].tolist())
+    assert seen.pop("no-stop") == seen["full"]  # the rule has not acted yet
+    assert len(set(seen.values())) == 19 and capsys.readouterr().out.count("accuracy") == 20
 
 
 @pytest.mark.parametrize(
@@ -166,8 +170,9 @@ def test_the_released_variant_absorbs_mu_itself():
     module = ablations.Unadapted(shaped((768, 12), (512, 12), 197, 512), train.Config())
     module.absorb, layers = lambda A: A, torch.randn(2, 1, 12, 512)
     assert_close(module.absorbed(*layers), module.fusion(*layers))
+    assert module.fusion.m1[3].bias is None
     # Eq. 7's MLP, Eq. 6's map, the positions and the Mamba block.
-    assert sum(p.numel() for p in module.parameters()) == 1_101_312 + 512**2 + 25 * 512 + 1_445_376
+    assert sum(p.numel() for p in module.parameters()) == 1_100_800 + 512**2 + 25 * 512 + 1_445_376
 
 
 def test_vtt_takes_vit_l14s_shape():

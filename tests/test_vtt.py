@@ -102,3 +102,17 @@ def test_absorbing_a_real_word_gives_its_prompts_feature(request, name, slot, wo
 def test_a_template_with_no_token_for_the_slot_is_refused(tiny_clip):
     with pytest.raises(ValueError, match="word of its own"):
         train.vtt_loss(backbones.load(tiny_clip), train.Config(template="a bo{}ing match"))
+
+
+@pytest.mark.parametrize(
+    "image, text, message",
+    [
+        ((3, 8), (3, 2, 8), r"\(batch, layers, 8\).*got \(3, 8\)"),
+        ((3, 2, 8), (5, 2, 8), "each image's own class"),
+        ((3, 2, 12), (3, 2, 8), r"\(batch, layers, 8\).*got \(3, 2, 12\)"),
+        ((3, 3, 8), (3, 3, 8), "expected 2 layers in the shallower tower, got 3"),
+    ],
+)
+def test_wrong_shapes_name_the_expected_ones(image, text, message):
+    with pytest.raises(ValueError, match=message):
+        vtt.VtT(vtt.Fusion(8, depth=2), torch.sin, 8, 8)(torch.ones(image), torch.ones(text))

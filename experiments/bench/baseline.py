@@ -37,9 +37,9 @@ class Baseline:
                 theirs.weight.data.copy_(tensor.data)
                 self.tuned.append(theirs.weight)
 
+        words = self.model.text_model.embeddings.token_embedding
         self.module = copy.deepcopy(module)
-        self.ids, other = learner.model.tokenize([config.template.replace("{}", word) for word in "xy"])
-        self.slot, self.module.absorb = int((self.ids != other).nonzero()), self.absorb
+        self.module.absorb = vtt.absorbing_prompt(config.template, learner.model.tokenize, words, self.encode)
         with torch.no_grad():
             self.class_layers = self.text_layers(learner.model.tokenize(prompts))
         groups: Any = [{"params": self.tuned}, {"params": self.module.parameters(), "lr": config.fusion_lr}]
@@ -63,12 +63,9 @@ class Baseline:
             return self.model.text_projection(tower.final_layer_norm(hidden[range(len(ids)), ids.argmax(1)]))
         return tower.head(tower.final_layer_norm(hidden[:, -1]))
 
-    def absorb(self, A: Tensor) -> Tensor:
-        def put(layer: nn.Module, inputs: object, words: Tensor) -> Tensor:
-            return torch.cat([words[:, : self.slot], A[:, None], words[:, self.slot + 1 :]], 1)
-
-        with self.model.text_model.embeddings.token_embedding.register_forward_hook(put):
-            return self.model.get_text_features(self.ids.expand(len(A), -1)).pooler_output
+    def encode(self, ids: Tensor, embeddings: Tensor) -> Tensor:
+        with self.model.text_model.embeddings.token_embedding.register_forward_hook(lambda *_: embeddings):
+            return self.model.get_text_features(ids).pooler_output
 
     def gradients(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, list[Tensor], list[Tensor]]:
         """L_ce, L_VtT, and G_ce and G_comb for LoRA's tensors. G_comb stays in every `.grad`."""

@@ -1,7 +1,7 @@
 """Whether bfloat16 gives float32's step: real weights, the demo's images, and LoRA after a few steps."""
 
 import random
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -30,16 +30,16 @@ def both(model: str, device: torch.device, batch_size: int) -> list[Outcome]:
     dataset, rng = datasets.load("demo"), random.Random(0)
     episode = train.draw(dataset, config, 0)
     learner = train.LoRALearner(backbones.load(model).to(device), config)
-    prompts = [dataset.prompt(name, config.template) for name in episode.classes]
+    prompts = dataset.prompts(config.template, episode.classes)
     module = train.begin(train.METHODS["vtt"], learner, prompts, episode.seed)
     assert module is not None
-    support = learner.support([dataset.root / path for path in episode.support], episode.support_labels, rng)
+    support = learner.support(dataset.paths(episode.support), episode.support_labels, rng)
     train.fit(learner, module, support, rng)
 
     batch = support.take(torch.randperm(len(support.labels))[:batch_size])
     parameters, outcomes = [*learner.parameters(), *module.parameters()], []
     for half in (None, torch.bfloat16):
-        g, *losses, cosines = train.gradients(learner, module, batch, parameters, half, torch.tensor(1.0))
+        g, *losses, cosines = cast(Any, train.gradients(learner, module, batch, parameters, half))
         flat = [x.flatten() for x in g]
         outcomes.append(
             Outcome(losses, cosines, torch.cat(flat[: len(cosines)]), torch.cat(flat[len(cosines) :]))

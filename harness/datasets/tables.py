@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from harness.files import atomic
+from plumbing.files import atomic
 
 # Another first line that names no class is more likely a typo than a header.
 HEADING = re.compile(r"(folder|class|label|dir|directory)([ _]?name)?", re.IGNORECASE)

@@ -9,9 +9,9 @@ from typing import Any
 
 from clip import read_json
 from episodes import entries, list_images, read_folders
-from harness.images import read_array
-from harness.layouts import Benchmark, Classes, below, class_folders, label_file, subfolders, walk
-from harness.progress import say
+from harness.datasets.images import read_array
+from harness.datasets.layouts import Benchmark, Classes, below, class_folders, label_file, subfolders, walk
+from plumbing.progress import say
 
 DRAWINGS = 2000  # of each Quickdraw class; all 50 million would not fit in a listing
 # The archive numbers its classes. These descriptions of the signs are ours.

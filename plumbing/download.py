@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 
 from safetensors import SafetensorError, safe_open
 
-from harness.files import atomic
-from harness.progress import StatusLine, say
+from plumbing.files import atomic
+from plumbing.progress import StatusLine, say
 
 WAITS = (1, 2, 4, 8)  # seconds before each new try, unless the server names its own
 LONGEST_WAIT = 300
@@ -30,7 +30,7 @@ class DownloadError(OSError):
 
 
 class SameHostToken(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, request: urllib.request.Request, *args: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, request: urllib.request.Request, *args: Any) -> Any:
         new = super().redirect_request(request, *args)
         if new and urlsplit(new.full_url)[:2] != urlsplit(request.full_url)[:2]:
             new.remove_header("Authorization")

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from episodes import entries, list_images, read_folders
-from harness.progress import say
-from harness.tables import read_columns
+from harness.datasets.tables import read_columns
+from plumbing.progress import say
 
 Classes = dict[str, list[str]]
 

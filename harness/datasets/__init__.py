@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from typing import Any
 from torch import Tensor
 
 from episodes import SUFFIXES, entries, read_folders
-from harness import images, layouts
-from harness.download import DownloadError, download
-from harness.files import filled, unpack
-from harness.hub import HubFile
-from harness.layouts import Benchmark
-from harness.meta_dataset import MEMBERS
-from harness.progress import say
-from harness.tables import read_class_list, read_names
+from harness.datasets import images, layouts
+from harness.datasets.layouts import Benchmark
+from harness.datasets.meta_dataset import MEMBERS
+from harness.datasets.tables import read_class_list, read_names
+from plumbing.download import DownloadError, download
+from plumbing.files import filled, unpack
+from plumbing.hub import HubFile
+from plumbing.progress import say
 
 MAX_CLASSES = 1000  # in one classifier
 DEMO = Path(__file__).with_name("demo")
@@ -108,6 +108,12 @@ class Dataset:
 
     def prompt(self, name: str, template: str) -> str:
         return template.replace("{}", self.names[name])
+
+    def prompts(self, template: str, classes: Iterable[str]) -> list[str]:
+        return [self.prompt(name, template) for name in classes]
+
+    def paths(self, files: Iterable[str]) -> list[Path]:
+        return [self.root / file for file in files]
 
     def check_prompts(self, template: str, tokenize: Callable[[list[str]], Tensor]) -> None:
         check_prompts({name: self.prompt(name, template) for name in self.classes}, tokenize)
@@ -236,3 +242,7 @@ def load(
     words = {name: given.get(name) or readable(known.words(name) if known else name) for name in classes}
     dataset = Dataset(root, classes, words, benchmark)
     return dataset.only(read_class_list(Path(class_list), list(classes))) if class_list else dataset
+
+
+def named_by(config: Any) -> Dataset:
+    return load(config.data, config.data_root, config.names, config.class_list)

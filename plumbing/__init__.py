@@ -1,0 +1,1 @@
+"""What knows nothing of this project: downloads, whole-or-nothing files and progress lines."""
