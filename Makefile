@@ -1,10 +1,18 @@
 PYTHON ?= python3
 BIN = .venv/bin
+DATA ?= eurosat
+SHOTS ?= 5
+OUT = runs/table2/$(DATA)-$(SHOTS)shot
 
-.PHONY: demo test lint gpu
+.PHONY: demo table2 test lint gpu
 
 demo: .venv/.run
-	$(BIN)/python train.py --data demo --model siglip2 --preset quick --episodes 1
+	$(BIN)/python -m experiments.demo
+
+table2: .venv/.run
+	$(BIN)/python train.py --data $(DATA) --shots $(SHOTS) --method lora --out $(OUT)/lora $(FLAGS)
+	$(BIN)/python train.py --data $(DATA) --shots $(SHOTS) --method vtt --out $(OUT)/vtt $(FLAGS)
+	$(BIN)/python -m experiments.compare $(OUT)/lora $(OUT)/vtt
 
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal

@@ -13,12 +13,14 @@ import random
 import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageEnhance, ImageOps, PngImagePlugin
+from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
@@ -32,6 +34,8 @@ ADVICE = {
     **dict.fromkeys((".tif", ".tiff"), "if it is multi-band, export three bands as 8-bit RGB"),
 }
 VIEWS = 5
+LARGE = 8_000_000  # pixels; the benchmarks' images are smaller, so they are decoded in full
+PngImagePlugin.MAX_TEXT_CHUNK = 64 << 20  # Pillow refuses a PNG with over 1 MB of profile or text
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -92,38 +96,72 @@ def has_more_bands(file: Image.Image) -> bool:
     """Pillow opens some multi-band TIFFs without a word, as their first three bands or their first page."""
     if not isinstance(file, TiffImageFile):
         return False
-    bands, extras = file.tag_v2.get(277, 1), file.tag_v2.get(338, ())  # an extra of kind 0 is data, not alpha
-    size = file.size
-    more = bands > len(file.getbands()) or 0 in extras
-    if file.n_frames > 1:
-        file.seek(1)
-        more |= file.size == size  # a smaller page is a thumbnail
-        file.seek(0)
-    return more or (file.mode == "RGBA" and 0 < np.asarray(file)[..., 3].max() < 255)  # so not alpha
+    tags = file.tag_v2
+    if tags.get(Tag.SamplesPerPixel, 1) > len(file.getbands()) or 0 in tags.get(Tag.ExtraSamples, ()):
+        return True  # an extra sample of kind 0 is data, not alpha
+    if tags.next:  # a second page of the same size, unless it is a mask
+        assert file.fp
+        file.fp.seek(0)
+        pages = TiffImageFile(file.fp)
+        with suppress(SyntaxError):  # Pillow cannot decode a mask, but has read its tags by then
+            pages.seek(1)
+        is_mask = pages.tag_v2.get(Tag.NewSubfileType, 0) & 4
+        if pages.tag_v2.get(Tag.ImageWidth) == tags[Tag.ImageWidth] and not is_mask:
+            return True
+    if file.mode not in ("RGBA", "LA"):
+        return False
+    alpha = np.asarray(file)[..., -1]
+    return bool((alpha == 255).sum() < (alpha > 0).sum() / 2)  # true alpha is mostly opaque; infrared is not
+
+
+def as_shown(file: Image.Image, folder: Path) -> Image.Image:
+    """Upright, in 8-bit RGB, with white behind what is transparent."""
+    tags = dict(getattr(file, "tag_v2", {}))  # a TIFF's
+    deep = ";16" in str(getattr(file, "tile", ""))  # only known before decoding
+    if (
+        tags.get(Tag.PlanarConfiguration) == 2
+        and tags.get(Tag.SamplesPerPixel, 1) > 1
+        and max(tags[Tag.BitsPerSample]) > 8
+    ):
+        raise ValueError("its 16-bit bands are planar, not interleaved")
+    if has_more_bands(file):
+        raise ValueError("it has more bands or pages than one picture")
+    file.load()
+    with suppress(Exception):  # a viewer shows a photo whose EXIF is damaged
+        ImageOps.exif_transpose(file, in_place=True)
+    image = file
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips at 255
+        if not image.mode.startswith("I;16") and (image.mode, file.format) != ("I", "PPM"):
+            raise ValueError("its values have no fixed range")
+        deep = True
+        grey = np.asarray(image) / (2 ** tags.get(Tag.BitsPerSample, [16])[0] - 1) * 255
+        white_is_zero = tags.get(Tag.PhotometricInterpretation) == 0
+        image = Image.fromarray((255 - grey if white_is_zero else grey).round().astype(np.uint8))
+    unused_alpha = file.format == "BMP" and image.mode == "RGBA" and not image.getbbox()
+    if image.has_transparency_data and not unused_alpha:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    if deep and np.percentile(np.asarray(image), 99) <= 64:  # as 12 or 14 bits in a 16-bit file are
+        warnings.warn(f"16-bit images in {folder} are nearly black: rescale them", stacklevel=1)
+    return image
 
 
 def load_image(path: Path, size: int, box: tuple[int, int, int, int] | None = None) -> Image.Image:
     """The image as a viewer shows it, or a `box` of it, in RGB, squashed to size x size with no crop."""
     try:
-        with Image.open(path) as file:
-            deep = ";16" in str(file.tile)  # only known before decoding
-            if has_more_bands(file):
-                raise ValueError("it has more bands or pages than one picture")
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips at 255
-                if not image.mode.startswith("I;16") and (image.mode, file.format) != ("I", "PPM"):
-                    raise ValueError("its values have no fixed range")
-                deep, image = True, Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-            if deep and np.asarray(image.convert("RGB")).max() <= 16:
-                warnings.warn(f"16-bit images in {path.parent} are nearly black: rescale them", stacklevel=1)
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert("RGB").crop(box).resize((size, size), Image.Resampling.BILINEAR)
+        with open(path, "rb") as stream, Image.open(stream) as file:  # by path, a turned TIFF is garbled
+            if box is None and file.width * file.height > LARGE:
+                file.draft(None, (2 * size, 2 * size))  # a JPEG is then decoded at a fraction of its size
+            image = as_shown(file, Path(path).parent)
+        return image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
     except Image.DecompressionBombError as error:
         raise ValueError(f"cannot read {path} ({error}): shrink it, or cut it into tiles") from None
     except Exception as error:  # each of Pillow's decoders has its own ways to fail
+        reason = (
+            "it is no image of a known kind" if isinstance(error, Image.UnidentifiedImageError) else error
+        )
         advice = ADVICE.get(Path(path).suffix.lower(), "put an 8-bit image there, under the same name")
-        raise ValueError(f"cannot read {path} ({error}): {advice}") from None
+        raise ValueError(f"cannot read {path} ({reason}): {advice}") from None
 
 
 def views(image: Image.Image, rng: random.Random) -> list[Image.Image]:

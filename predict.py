@@ -1,6 +1,7 @@
-"""Label images with a saved adapter, or zero-shot.
+"""Label images with a saved classifier, or zero-shot.
 
     python predict.py --adapter my_adapter --images new_images --out labels.csv
+    python predict.py --adapter my_adapter --val labelled_folders
     python predict.py --model siglip2 --classes forest river "parking lot" --images a.jpg b.jpg --top 2
 
 An unreadable image is named and the rest are labelled; the exit status is then 1.
@@ -10,9 +11,8 @@ import argparse
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from os.path import expanduser
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from PIL.Image import Image
@@ -22,9 +22,10 @@ import backbones
 import episodes
 import train
 from clip import ACTIVATIONS, CLIP
-from harness import adapter, cli, datasets, hardware
-from harness.datasets import tables
-from plumbing.progress import StatusLine
+from harness import adapter, cli, datasets, hardware, probing, report, saved_probe
+from harness.datasets import own, tables
+from harness.datasets.images import Store
+from plumbing.progress import StatusLine, say
 
 
 class Prediction(NamedTuple):
@@ -33,14 +34,30 @@ class Prediction(NamedTuple):
     error: str | None = None
 
 
+class ProbePrediction(NamedTuple):
+    path: Path
+    probabilities: dict[str, float]
+    error: str | None
+    unfamiliar: bool  # unlike all of the images that the probe was fitted on
+
+
 def find_images(paths: Iterable[str | Path]) -> list[Path]:
     """Files as they are given, and each folder's images at any depth."""
     found = []
-    for path in map(Path, paths):
+    for given in paths:
+        if given == "":
+            raise ValueError("an image's path cannot be empty")
+        path = Path(given)
         if not (inside := [path / x for x in episodes.list_images(path)] if path.is_dir() else [path]):
             raise FileNotFoundError(f"found no images in {path}")
         found += inside
     return list(dict.fromkeys(found))
+
+
+def finite(scores: Tensor) -> Tensor:
+    if not scores.isfinite().all():
+        raise FloatingPointError("the scores are not finite; check the weights")
+    return scores
 
 
 class Classifier:
@@ -61,6 +78,9 @@ class Classifier:
     ) -> Self:
         """From train.py --save. `model` says where the backbone is, if it has moved."""
         where = hardware.find_device(device)
+        if (Path(folder) / adapter.PROBE_CARD).is_file():
+            backbone, card, kept = saved_probe.load(Path(folder), model, where)
+            return cast(Self, ProbeClassifier(backbone, list(card.classes), kept, precision))
         tuned, card = adapter.load(Path(folder), model)
         return cls(tuned.to(where), dict(zip(card.classes, card.prompts, strict=True)), precision)
 
@@ -83,44 +103,100 @@ class Classifier:
         where = hardware.find_device(device)
         return cls(backbones.load(model, activation).to(where), prompts, precision)
 
+    def pixels(self, images: Sequence[Image]) -> Tensor:
+        return episodes.to_tensor(images, self.model.mean, self.model.std, self.model.device)
+
     @torch.no_grad()
     def logits(self, images: Sequence[Image]) -> Tensor:
         """Eq. 1, for images from `episodes.load_image`: (images, classes)."""
-        pixels = episodes.to_tensor(images, self.model.mean, self.model.std, self.model.device)
         with hardware.autocast(self.model.device, self.precision):
-            features = self.model.encode_image(pixels, layers=False).final
-        if not (scores := train.logits(features, self.text)).isfinite().all():
-            raise FloatingPointError("the scores are not finite; check the weights")
-        return scores
+            features = self.model.encode_image(self.pixels(images), layers=False).final
+        return finite(train.logits(features, self.text))
 
-    def predict(self, *paths: str | Path, top: int = 1, batch_size: int = 32) -> Iterator[Prediction]:
-        """For files and folders, in order. One batch is in memory at a time."""
+    def ranked(self, logits: Tensor, top: int) -> list[dict[str, float]]:
+        rows = (zip(self.labels, row, strict=True) for row in logits.softmax(1).tolist())
+        return [dict(sorted(pairs, key=lambda pair: -pair[1])[:top]) for pairs in rows]
+
+    def label(self, images: dict[Path, Image], top: int) -> list[Any]:
+        rows = self.ranked(self.logits(list(images.values())), top)
+        return [Prediction(path, row) for path, row in zip(images, rows, strict=True)]
+
+    def failure(self, path: Path, error: str) -> Any:
+        return Prediction(path, {}, error)
+
+    def predict(self, *paths: str | Path, top: int = 1, batch_size: int = 32) -> Iterator[Any]:
+        """A prediction for each file, and each image in a folder, in order. One batch is held at a time."""
         if min(top, batch_size) < 1:
             raise ValueError("top and batch_size must be at least 1")
         files = iter(find_images(paths))
         while batch := list(islice(files, batch_size)):
-            images, errors = {}, {}
+            images, found = {}, {}
             for path in batch:
                 try:
                     images[path] = episodes.load_image(path, self.model.image_size)
                 except ValueError as error:
-                    errors[path] = str(error)
-            rows = iter(self.logits(list(images.values())).softmax(1).tolist() if images else [])
-            for path in batch:
-                pairs = zip(self.labels, next(rows), strict=True) if path in images else ()
-                yield Prediction(path, dict(sorted(pairs, key=lambda pair: -pair[1])[:top]), errors.get(path))
+                    found[path] = self.failure(path, str(error))
+            if images:
+                found |= dict(zip(images, self.label(images, top), strict=True))
+            yield from (found[path] for path in batch)
+
+    def score(self, folder: str | Path, batch_size: int = 32) -> dict[str, Any]:
+        """Print the report on class folders, and return its figures."""
+        dataset = own.held_out_set(str(folder), {label: label for label in self.labels})
+        paths, predicted = dataset.labelled()[0], []
+        decoded = Store(self.model.image_size)
+        own.check_images(dataset, decoded)
+        with StatusLine() as status:
+            for i in range(0, len(paths), batch_size):
+                status.show(f"{i:,}/{len(paths):,} images")
+                predicted += self.logits(list(map(decoded, paths[i : i + batch_size]))).argmax(1).tolist()
+        figures = report.show("validation", dataset, predicted)
+        recall = {name: values[0] for name, values in figures["recall"].items()}
+        return figures | {"accuracy": figures["accuracy"][0], "recall": recall}
+
+
+class ProbeClassifier(Classifier):
+    def __init__(self, model: CLIP, labels: list[str], kept: saved_probe.Kept, precision: str) -> None:
+        self.model = model
+        self.labels = labels
+        self.kept = kept
+        self.precision = hardware.find_precision(model.device, precision)
+
+    def parts(self, images: Sequence[Image]) -> Tensor:
+        with hardware.autocast(self.model.device, self.precision):
+            return finite(probing.encode(self.model, self.pixels(images)))
+
+    def logits(self, images: Sequence[Image]) -> Tensor:
+        return finite(self.kept.logits(self.parts(images)))
+
+    def label(self, images: dict[Path, Image], top: int) -> list[Any]:
+        parts = self.parts(list(images.values()))
+        rows = zip(
+            images,
+            self.ranked(finite(self.kept.logits(parts)), top),
+            self.kept.unfamiliar(parts).tolist(),
+            strict=True,
+        )
+        return [ProbePrediction(path, row, None, unfamiliar) for path, row, unfamiliar in rows]
+
+    def failure(self, path: Path, error: str) -> Any:
+        return ProbePrediction(path, {}, error, False)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.new_parser(__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--adapter", type=expanduser, metavar="DIR", help="a folder made by train.py --save")
+    source.add_argument("--adapter", type=cli.path, metavar="DIR", help="a folder made by train.py --save")
     source.add_argument("--classes", nargs="+", metavar="NAME", help="label zero-shot with these")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("--images", type=cli.path, nargs="+", metavar="PATH", help="files and folders to label")
+    task.add_argument(
+        "--val", type=cli.path, metavar="FOLDER", help="class folders to score the classifier on"
+    )
     add = parser.add_argument
-    add("--images", type=expanduser, nargs="+", required=True, metavar="PATH", help="files and folders")
-    add("--out", type=expanduser, metavar="FILE.csv", help="default: standard output")
+    add("--out", type=cli.path, metavar="FILE.csv", help="default: standard output")
     add("--top", type=cli.count, default=1, metavar="K", help="rows per image, likeliest first (default: 1)")
-    add("--model", type=expanduser, help="the backbone (default: the adapter's own, or clip)")
+    add("--model", type=cli.path, help="the backbone (default: the adapter's own, or clip)")
     add("--template", help=f"with --classes, the prompt (default: {train.Config.template})")
     add("--activation", choices=ACTIVATIONS, help="with --classes, for weights with no config beside them")
     add("--batch-size", type=cli.count, default=32, help="default: 32")
@@ -129,35 +205,67 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.adapter is not None and (args.template or args.activation):
         parser.error("an adapter brings its own template and activation")
+    if args.val and args.out:
+        parser.error("--val prints a report; --out is for the labels of --images")
     if args.out and args.out.lower().endswith((*episodes.SUFFIXES, ".json", ".safetensors")):
         parser.error(f"--out is the CSV to write, and {args.out} is not named like one")
     return args
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    args, failed = parse(argv), 0
-    with cli.plain_errors("interrupted"), tables.write_rows(args.out) as write, StatusLine() as status:
+def load(args: argparse.Namespace) -> Classifier:
+    if args.adapter is not None:
+        classifier = Classifier.load(args.adapter, args.model, args.device, args.precision)
+    else:
+        model = args.model or train.Config.model
+        template = args.template or train.Config.template
+        classifier = Classifier.zero_shot(
+            args.classes, model, template, args.device, args.activation, args.precision
+        )
+    say(f"labelling on {hardware.describe(classifier.model.device, args.precision)}")
+    return classifier
+
+
+def label(args: argparse.Namespace) -> None:
+    failed = unfamiliar = 0
+    with tables.write_rows(args.out) as write, StatusLine() as status:
         if not any(map(Path.exists, files := find_images(args.images))):
             raise FileNotFoundError(f"--images {files[0]} is no file or folder")
-        if args.adapter is not None:
-            classifier = Classifier.load(args.adapter, args.model, args.device, args.precision)
-        else:
-            model, template = args.model or train.Config.model, args.template or train.Config.template
-            classifier = Classifier.zero_shot(
-                args.classes, model, template, args.device, args.activation, args.precision
-            )
-        status.note(f"labelling on {hardware.describe(classifier.model.device, args.precision)}")
-        write("path", "label", "probability")
+        classifier = load(args)
+        is_probe = isinstance(classifier, ProbeClassifier)
+        write("path", "label", "probability", *["unfamiliar"] * is_probe)
         for done, one in enumerate(classifier.predict(*files, top=args.top, batch_size=args.batch_size), 1):
-            for label, probability in one.probabilities.items():
-                write(str(one.path), label, round(probability, 6))
+            flag = [int(one.unfamiliar)] if is_probe else []
+            for name, probability in one.probabilities.items():
+                write(str(one.path), name, round(probability, 6), *flag)
+            unfamiliar += sum(flag)
             if one.error:
                 failed += 1
                 status.note(one.error)
             if args.out or not sys.stdout.isatty():  # rows on a terminal are their own progress
                 status.show(f"{done:,}/{len(files):,} images", keep=done == len(files))
+        if failed == len(files):  # raised in here, so that an earlier CSV stays
+            raise ValueError(f"no image could be read, so {args.out or 'the output'} is not written")
+    counted = (
+        f"{unfamiliar:,} of {len(files) - failed:,} images are unfamiliar: unlike all of the training images"
+    )
     if failed:
-        sys.exit(f"error: {failed:,} of {len(files):,} images could not be read; the rest are labelled")
+        ending = f", and {counted}" * is_probe
+        sys.exit(
+            f"error: {failed:,} of {len(files):,} images could not be read; the rest are labelled{ending}"
+        )
+    if is_probe:
+        say(counted)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    with cli.plain_errors("interrupted"):
+        if args.images:
+            label(args)
+        elif Path(args.val).is_dir():
+            load(args).score(args.val, args.batch_size)
+        else:
+            raise FileNotFoundError(f"--val {args.val} is no folder")
 
 
 if __name__ == "__main__":

@@ -27,15 +27,16 @@ import episodes
 import lora
 import vtt
 from clip import ACTIVATIONS, CLIP, Features
-from harness import cli, datasets, hardware, own, results, runner
+from harness import cli, datasets, hardware, own, probing, results, runner
 from harness.cli import flag
 from harness.hardware import autocast, half_type  # noqa: F401 (for programs that import train)
-from harness.learner import Learner, StreamedSupport, Support
-from harness.step import Stepper, check_finite, compute_in, reuse, scaled_grad  # noqa: F401 (likewise)
+from harness.learner import Learner, StreamedSupport, Support, SupportSet
+from harness.step import Stepper, call_auxiliary, check_finite, compute_in, reuse, scaled_grad  # noqa: F401
 from harness.team import join
 from ssm_scan import choose_backend
 
 TAU = 0.01  # Eq. 1's temperature, on every backbone
+METHOD_NAMES = ("vtt", "lora", "zeroshot", "probe")
 
 
 @dataclass(frozen=True)
@@ -44,31 +45,31 @@ class Config:
 
     data: str = flag("demo", f"{', '.join(datasets.NAMES)}, or a folder of class folders", path=True)
     model: str = flag("clip", f"{', '.join(backbones.MODELS)}, or a folder or safetensors file", path=True)
-    method: str = flag("vtt", "lora is vtt without L_VtT", choices=("vtt", "lora", "zeroshot"))
+    method: str = flag("vtt", "lora: vtt without L_VtT; probe: ours, with no tuning", choices=METHOD_NAMES)
     # Episodes
-    ways: int = flag(5, "classes an episode", least=2, below=datasets.MAX_CLASSES + 1)
-    shots: int = flag(5, "support images a class", least=1)
-    queries: int = flag(15, "query images a class", least=1)
-    episodes: int = flag(800, "episodes to average over", least=1)
+    ways: int = flag(5, "classes per episode", least=2, below=datasets.MAX_CLASSES + 1)
+    shots: int = flag(5, "support images per class", least=1)
+    queries: int = flag(15, "query images per class", least=1)
+    episodes: int = flag(800, "episodes to average over", least=1, most=10**6)
     seed: int = flag(0, "with its index, all that an episode depends on")
     template: str = flag("a photo of a {}.", "the prompt; {} stands for the class")
     names: str | None = flag(None, "a file of folder,name lines: the words for each class", path=True)
     # Tuning
-    steps: int = flag(250, "optimizer steps an episode; the paper calls them epochs", least=1)
-    batch_size: int = flag(25, "views a step", least=1)
-    lr: float = flag(2e-4, "LoRA's learning rate; 4e-4 on isic and chestx", above=0)
-    fusion_lr: float = flag(5e-4, "the VtT module's learning rate; 1e-3 on isic and chestx", above=0)
-    weight_decay: float = flag(0.01, "AdamW's", least=0)
-    rank: int = flag(16, "LoRA's rank", least=1)
-    alpha: float = flag(8.0, "LoRA's scale is alpha / sqrt(rank)", above=0)
+    steps: int = flag(250, "optimizer steps; the paper calls them epochs", least=1, most=10**6)
+    batch_size: int = flag(25, "views per step", least=1)
+    lr: float = flag(2e-4, "LoRA's learning rate; 4e-4 on isic and chestx", above=0, most=10**6)
+    fusion_lr: float = flag(5e-4, "the VtT module's; 1e-3 on isic and chestx", above=0, most=10**6)
+    weight_decay: float = flag(0.01, "AdamW's", least=0, most=10**6)
+    rank: int = flag(16, "LoRA's rank", least=1, most=4096)
+    alpha: float = flag(8.0, "LoRA's scale is alpha / sqrt(rank)", above=0, most=10**9)
     dropout: float = flag(0.25, "on LoRA's input", least=0, below=1)
     lora_blocks: int | None = flag(None, "adapt only this many blocks of a tower, from the top", least=1)
     # VtT
     fusion: bool = flag(True, "V-T Fusion; without it the final image feature is absorbed (Table 3)")
     dgso: bool = flag(True, "gradient projection and the stop rule (Table 3)")
     stop: bool = flag(True, "the stop rule alone (Table 6)")
-    beta: float = flag(7.0, "the weight of L_VtT", least=0)
-    window: int = flag(50, "the steps that the stop rule averages over; the paper's lambda", least=1)
+    beta: float = flag(7.0, "the weight of L_VtT", least=0, most=10**9)
+    window: int = flag(50, "lambda: the steps that the stop rule averages over", least=1, most=10**9)
     # Files and hardware
     activation: str | None = flag(None, "for weights with no config beside them", choices=tuple(ACTIVATIONS))
     data_root: str = flag("data", "a named data set is looked for in DATA_ROOT/<name>", path=True)
@@ -78,16 +79,17 @@ class Config:
     compile: bool = flag(False, "compile the step, once a run; on a GPU, with CUDA graphs")
     # These come last, so that positional arguments keep their places
     tune: str = flag("vision", "the towers that get LoRA (Table 9)", choices=("vision", "text", "both"))
-    class_list: str | None = flag(None, "a file with a class a line: use only those", path=True)
+    class_list: str | None = flag(None, "a file with one class per line: use only those", path=True)
     _: KW_ONLY
     precision: str = flag("auto", "auto: 16 bits where the hardware has them", choices=hardware.PRECISIONS)
+    curves: bool = flag(False, "record each step's losses, C and share of projected tensors")
 
     def __post_init__(self) -> None:
         cli.check(self)
         if self.template.count("{}") != 1:
             raise ValueError(f"--template needs one {{}} for the class name, not {self.template!r}")
         if self.model in backbones.RESNETS and self.method != "zeroshot":
-            raise ValueError(backbones.NOT_TUNABLE)
+            raise ValueError(probing.NO_BLOCKS if self.method == "probe" else backbones.NOT_TUNABLE)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -159,9 +161,7 @@ def accuracy(scores: Tensor, labels: Tensor) -> float:
     return 100 * int((scores.argmax(1) == labels).sum()) / len(labels)
 
 
-def nearest_text(
-    learner: Learner, auxiliary: nn.Module | None, support: Support | None, queries: Tensor
-) -> Tensor:
+def nearest_text(learner: Learner, auxiliary: nn.Module | None, support: Any, queries: Tensor) -> Tensor:
     """Eq. 1 alone: the VtT module has no part in inference."""
     return logits(queries, learner.encode_text().final)
 
@@ -171,7 +171,7 @@ class Method:
     name: str
     learner: Callable[[CLIP, Config], Learner]  # built once per run
     auxiliary: Callable[[CLIP, Config], nn.Module] | None = None  # built anew in every episode
-    classifier: Callable[[Learner, nn.Module | None, Support | None, Tensor], Tensor] = nearest_text
+    classifier: Callable[[Learner, nn.Module | None, SupportSet, Tensor], Tensor] = nearest_text
     measure: Callable[[Learner, Tensor, Tensor], dict[str, Any]] | None = None  # more fields for the record
 
 
@@ -179,6 +179,7 @@ METHODS = {
     "vtt": Method("vtt", LoRALearner, vtt_loss),
     "lora": Method("lora", LoRALearner),
     "zeroshot": Method("zeroshot", Learner),
+    "probe": Method("probe", probing.ProbeLearner, None, probing.classify),  # not the paper's
 }
 
 
@@ -206,7 +207,9 @@ def gradients(
         image = learner.encode_image(batch.views, layers=auxiliary is not None)  # f, and f^1 ... f^l
         text = learner.encode_text()  # t, and t^1 ... t^l, for each class
         if auxiliary is not None:
-            loss_vtt = auxiliary(image.layers, text.layers[batch.labels])  # Eq. 5-14
+            loss_vtt = call_auxiliary(
+                auxiliary, image.layers, text.layers[batch.labels], batch.labels
+            )  # Eq. 5-14
     loss_ce = F.cross_entropy(logits(image.final, text.final), batch.labels)  # Eq. 1, 2
     if auxiliary is None:  # plain LoRA, or Eq. 20 after the stop
         return Gradients(grad(loss_ce, parameters), loss_ce.detach())
@@ -233,9 +236,10 @@ class Step(NamedTuple):
 def fit(
     learner: Learner,
     auxiliary: nn.Module | None,
-    support: Support | StreamedSupport,
+    support: Support | SupportSet | StreamedSupport,
     rng: random.Random,
     on_step: Callable[[Step], None] | None = None,
+    new_stepper: Callable[..., Stepper] = Stepper,
 ) -> int | None:
     """Tune the learner. Returns the last step that used the auxiliary loss, if the stop rule ended it."""
     config = learner.config
@@ -244,14 +248,14 @@ def fit(
         optimizer.add_param_group({"params": list(auxiliary.parameters()), "lr": config.fusion_lr})
     # As in the authors' release, the cosine spans 8 times the steps taken, so the rates hardly fall.
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * config.steps, eta_min=1e-6)
-    stepper = Stepper(gradients, learner, optimizer)  # adds mixed precision, --compile and checks
+    stepper = new_stepper(gradients, learner, optimizer)  # adds mixed precision, --compile and checks
     rule = dgso.StopRule(config.window)
     stop_step = None
     batches = episodes.batches(len(support.labels), config.batch_size, config.steps, rng)
 
     learner.model.train()
     for number, rows in enumerate(batches.to(learner.model.device), 1):
-        g_final, loss_ce, loss_vtt, cosines = stepper.gradients(auxiliary, support.take(rows))
+        g_final, loss_ce, loss_vtt, cosines = stepper.gradients(auxiliary, support, rows)
         stepper.update(g_final)  # optimizer.step(), with G_final as the gradient
         schedule.step()
         if config.stop and cosines is not None and rule.observe(cosines.mean()):  # Eq. 18, 19
@@ -291,15 +295,16 @@ def run_episode(
         method, learner, dataset.prompts(learner.config.template, episode.classes), episode.seed
     )
     rng = random.Random(episode.seed)
-    support = stop_step = None
-    if learner.parameters():
-        support = learner.support(dataset.paths(episode.support), episode.support_labels, rng)
-        stop_step = fit(learner, auxiliary, support, rng, on_step)
+    support = SupportSet(learner, dataset.paths(episode.support), episode.support_labels, rng)
+    stop_step = fit(learner, auxiliary, support, rng, on_step) if learner.parameters() else None
     with torch.no_grad():
         queries = learner.encode_queries(dataset.paths(episode.query))
         scores = method.classifier(learner, auxiliary, support, queries)  # (queries, ways)
         labels = torch.tensor(episode.query_labels, device=queries.device)
         measured = method.measure(learner, queries, labels) if method.measure else {}
+        if learner.parameters():  # did the fit work?
+            fitted = logits(learner.encode_queries(support.paths), learner.encode_text().final)
+            measured = {"support_accuracy": accuracy(fitted, support.image_labels)} | measured
     return runner.record(index, episode, scores, accuracy(scores, labels), stop_step, start) | measured
 
 
@@ -312,29 +317,28 @@ def run(config: Config, method: Method | None = None) -> dict[str, Any]:
 
 
 def save(
-    config: Config, folder: str | Path, val: str | None = None, merge: bool = False, overwrite: bool = False
+    config: Config,
+    folder: str | Path,
+    val: str | None = None,
+    merge: bool = False,
+    overwrite: bool = False,
+    method: Method | None = None,
 ) -> dict[str, Any]:
-    """No episodes: fit on all of the images, write an adapter, and return the accuracies that it printed."""
-    method = METHODS[config.method]
-    job = own.Job(config, Path(folder), val, merge, overwrite)
-    learner = method.learner(job.model, config)
-    rng = random.Random(config.seed)
-    auxiliary = begin(method, learner, job.prompts, rng.getrandbits(62))
-
-    def scores(paths: list[Path]) -> Tensor:
-        return logits(learner.encode_files(paths), learner.encode_text().final)
-
-    job.before(scores)
-    fit(learner, auxiliary, job.support(learner, rng), rng, lambda step: job.status.step(step.number))
-    return job.finish(scores)
+    """No episodes: fit on all of the images, write the classifier, and return the figures that it printed."""
+    method = method or METHODS[config.method]
+    if method.classifier not in (nearest_text, probing.classify):
+        raise ValueError(f"predict.py classifies by Eq. 1 or the probe, so {method.name} cannot be saved")
+    return own.Job(config, method, Path(folder), val, merge, overwrite).run(begin, fit)
 
 
 @dataclass(frozen=True)
 class Flags(Config):
-    save: str | None = flag(None, "no episodes: fit on all the images and write an adapter here", path=True)
+    save: str | None = flag(
+        None, "no episodes: fit on all the images and write the classifier here", path=True
+    )
     val: str | None = flag(None, "with --save: held-out class folders, scored before and after", path=True)
     merge: bool = flag(False, "with --save: also write one merged checkpoint")
-    overwrite: bool = flag(False, "with --save: replace an adapter that is there")
+    overwrite: bool = flag(False, "with --save: replace a classifier that is there")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,16 +1,19 @@
 """From a name, a folder or a file to a frozen model."""
 
 import hashlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 import clip
-from backbones import pe_core, resnet, siglip2
+from backbones import config, pe_core, resnet, siglip2
 from plumbing.download import DownloadError
 from plumbing.hub import HubFile
+from plumbing.progress import say
 
 MERGES = Path(__file__).with_name("clip_merges.txt.gz")
 OPEN_CLIP = "open_clip_model.safetensors"
@@ -71,7 +74,22 @@ MODELS = {
 def local_weights(model: str) -> Path:
     if not Path(model).exists():
         raise FileNotFoundError(f"--model {model} is no folder or file, nor one of {', '.join(MODELS)}")
-    return clip.find_weights(model)
+    folder = Path(model) if Path(model).is_dir() else Path(model).parent
+    try:
+        if not re.search(r"-\d+-of-\d+\.safetensors$", (weights := clip.find_weights(model)).name):
+            return weights
+    except FileNotFoundError:
+        if pickles := [x.name for x in folder.iterdir() if x.suffix in (".bin", ".pt", ".pth", ".ckpt")]:
+            raise ValueError(
+                f"{folder} has only {pickles[0]}, a pickle, which is not read: load it with its own library "
+                "and save it as safetensors"
+            ) from None
+        if not any(folder.glob("*-of-*.safetensors")):
+            raise
+    raise ValueError(
+        f"the weights in {folder} are split into shards: load them with transformers, and save one file "
+        'with save_pretrained(..., max_shard_size="100GB")'
+    )
 
 
 def fetch(model: str, file: HubFile) -> Path:
@@ -96,6 +114,14 @@ def weights_hash(model: str) -> str:
     return digest(local_weights(model)).hexdigest()
 
 
+@contextmanager
+def plain_config_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise ValueError(f"a config in {folder} has a value of the wrong kind: {error}") from None
+
+
 def fingerprint(model: str) -> str:
     """A hash of the weights and the files that say how to read them."""
     if model in MODELS:
@@ -104,6 +130,11 @@ def fingerprint(model: str) -> str:
     if all(found.hexdigest() != named.weights.sha256 for named in MODELS.values()):
         for beside in map(weights.with_name, ("config.json", "open_clip_config.json", "tokenizer.json")):
             found.update(beside.read_bytes() if beside.is_file() else b"")
+        halves = is_siglip(weights) or has_tensor(weights, "visual.trunk.attn_pool.latent")
+        family = siglip2.SigLIP2 if halves else clip.CLIP
+        with plain_config_errors(weights.parent):
+            if (stated := config.statistics(weights.parent, family)) != (family.mean, family.std):
+                found.update(repr(stated).encode())
     return found.hexdigest()
 
 
@@ -119,13 +150,52 @@ def is_siglip(weights: Path) -> bool:
     return has_tensor(weights, "vision_model.head.probe")
 
 
-def load(model: str, activation: str | None = None) -> clip.CLIP:
+def check_layout(weights: Path) -> None:
+    """Name the kinds of file that look like one of ours, and are not."""
+    with suppress(SafetensorError), safe_open(weights, "pt") as file:  # clip.load names a damaged file
+        for key in file.keys():  # noqa: SIM118
+            wrapped = re.fullmatch(
+                r"(.+\.)(visual\.conv1\.weight|visual\.trunk\.pos_embed|vision_model\.post_layernorm\.weight)",
+                key,
+            )
+            if wrapped:
+                raise ValueError(
+                    f"the keys in {weights} have the prefix {wrapped[1]!r}: save them without it"
+                )
+            if key.endswith("patch_embedding.weight") and len(file.get_slice(key).get_shape()) == 2:
+                raise ValueError(f"{weights} is a NaFlex model: take a SigLIP 2 of fixed resolution instead")
+
+
+def build(model: str, activation: str | None = None) -> clip.CLIP:
+    """`load`, without checking the files beside local weights."""
     named = MODELS.get(model)
     weights = fetch(model, named.weights) if named else local_weights(model)
     activation = activation or (named.activation if named else None)
     if is_siglip(weights):
-        return siglip2.load(
-            weights, activation, fetch(model, named.tokenizer) if named and named.tokenizer else None
-        )
+        tokenizer = fetch(model, named.tokenizer) if named and named.tokenizer else None
+        return siglip2.load(weights, activation, tokenizer)
     family = next((load for key, load in FAMILIES.items() if has_tensor(weights, key)), clip.load)
     return family(weights, activation, MERGES)
+
+
+def load(model: str, activation: str | None = None) -> clip.CLIP:
+    if model in MODELS:
+        if Path(model).is_dir():
+            say(f"--model {model} is the published model; for the folder here, pass ./{model}")
+        return build(model, activation)
+    weights = local_weights(model)
+    family = next((load for key, load in FAMILIES.items() if has_tensor(weights, key)), clip.load)
+    if family not in (clip.load, pe_core.load, resnet.load):  # someone's own loader reads its own files
+        return build(model, activation)
+    check_layout(weights)
+    with plain_config_errors(weights.parent):
+        built = build(model, activation)
+        config.apply(
+            weights.parent, built, open_clip=not has_tensor(weights, "text_model.final_layer_norm.weight")
+        )
+    for tensor in (
+        *built.parameters(),
+        *built.buffers(),
+    ):  # they are mapped from a file that may be overwritten
+        tensor.data = tensor.data.clone()
+    return built

@@ -67,4 +67,7 @@ def save(model: clip.CLIP, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file(their_weights(model), folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(their_config(model), indent=2) + "\n")
+    if (model.mean, model.std) != (type(model).mean, type(model).std):
+        statistics = {"image_mean": model.mean, "image_std": model.std}
+        (folder / "preprocessor_config.json").write_text(json.dumps(statistics, indent=2) + "\n")
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # which safetensors left private

@@ -4,6 +4,7 @@ It differs from CLIP at the ends of its towers: images are pooled by attention, 
 both ways, always at full length, and pooled at the last position.
 """
 
+import json
 import math
 import re
 from pathlib import Path
@@ -80,7 +81,20 @@ class Tokenizer:
         self.ids: dict[str, int] = config.get("model", {}).get("vocab", {})
         if not ("<eos>" in self.ids and "<0xFF>" in self.ids and config.get("added_tokens")):
             raise ValueError(f"{file} is not SigLIP 2's tokenizer; the first SigLIP is not supported")
-        self.ranks = {tuple(pair): rank for rank, pair in enumerate(config["model"]["merges"])}
+        around = [
+            x["SpecialToken"]["id"]
+            for x in (config.get("post_processor") or {}).get("single", [])
+            if "SpecialToken" in x
+        ]
+        steps = set(
+            re.findall(
+                r'"type": "(\w+)"', json.dumps([config.get("normalizer"), config.get("pre_tokenizer")])
+            )
+        )
+        if other := {*around, *steps} - {"<eos>", "Sequence", "Lowercase", "Replace", "Split"}:
+            raise ValueError(f"{file} is not SigLIP 2's tokenizer: it also has {', '.join(sorted(other))}")
+        pairs = (x.split(" ") if isinstance(x, str) else x for x in config["model"]["merges"])  # both occur
+        self.ranks = {tuple(pair): rank for rank, pair in enumerate(pairs)}
         self.added = {token["content"]: token["id"] for token in config["added_tokens"]}
         self.splitter = re.compile("(" + "|".join(map(re.escape, sorted(self.added, key=len)[::-1])) + ")")
 

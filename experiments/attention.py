@@ -7,7 +7,6 @@ The columns are the image, the untuned model or --baseline, that without one tex
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -51,16 +50,16 @@ def grad_cam(model: CLIP, image: Image, prompt: str) -> dict[str, Any]:
 
 def parse(argv: Sequence[str] | None) -> Any:
     add = (parser := cli.new_parser(__doc__)).add_argument
-    add("--images", type=expanduser, nargs="+", required=True, metavar="PATH", help="files and folders")
+    add("--images", type=cli.path, nargs="+", required=True, metavar="PATH", help="files and folders")
     add("--classes", nargs="+", metavar="NAME", help="one for all images, or one each (default: its folder)")
-    add("--adapter", type=expanduser, nargs="+", action="extend", default=[], metavar="DIR")
-    add("--baseline", type=expanduser, metavar="DIR", help="an adapter, in the untuned model's place")
+    add("--adapter", type=cli.path, nargs="+", action="extend", default=[], metavar="DIR")
+    add("--baseline", type=cli.path, metavar="DIR", help="an adapter, in the untuned model's place")
     add("--remove", type=cli.count, help="the text block to remove, from 1 (default: the middle one)")
-    add("--model", type=expanduser, help="the backbone (default: the first adapter's, or clip)")
+    add("--model", type=cli.path, help="the backbone (default: the first adapter's, or clip)")
     add("--template", help=f"default: the first adapter's, or {train.Config.template}")
     add("--activation", choices=ACTIVATIONS, help="for weights with no config beside them")
     add("--device", default="auto", help="cpu, cuda, cuda:1, ...")
-    add("--out", type=expanduser, default="runs/figures", metavar="DIR", help="default: runs/figures")
+    add("--out", type=cli.path, default="runs/figures", metavar="DIR", help="default: runs/figures")
     return parser.parse_args(argv)
 
 

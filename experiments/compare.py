@@ -1,21 +1,21 @@
 """A Markdown table of runs, finished or not.
 
     python -m experiments.compare runs/lora runs/vtt runs/lstm
+    python -m experiments.compare runs/* --table latex    # methods by data sets, as in a paper
 
 Each run is paired with the first above it that saw the same episodes: the difference is taken episode by
 episode, which cancels how hard each one is.
 """
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
-from os.path import expanduser
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from clip import read_json
-from experiments import paper
+from experiments import grid, paper
+from experiments.grid import markdown as text
 from harness import cli, results
 from plumbing.progress import say
 
@@ -28,11 +28,20 @@ class Run:
         self.settings, self.summary = results.read_settings(folder), dict[str, Any]()
         with suppress(FileNotFoundError):  # an unfinished run has none
             self.summary = read_json(folder / "summary.json")
+        if not all(isinstance(self.summary.get(key, {}), dict) for key in ("data", "config")):
+            raise ValueError(f"{folder / 'summary.json'} is damaged: run its command again to rewrite it")
+        if lacking := {"method", "shots", "data", "model"} - self.settings.keys():
+            raise ValueError(f"{folder / 'settings.json'} is damaged: it has no {min(lacking)}")
+
+    def source(self, key: str) -> str:
+        """The name of its data or model."""
+        given = read_json(self.folder / "settings.json").get("sources") or self.summary.get("config", {})
+        return Path(given.get(key) or self.settings[key][:8]).absolute().name
 
     def differences(self, other: "Run") -> list[float]:
-        """Ours less theirs on the episodes that both ran; none unless those had the very same images."""
+        """Ours minus theirs on the episodes that both ran; none unless those had the very same images."""
         pairs = [(record, other.records[i]) for i, record in self.records.items() if i in other.records]
-        same = all(a[key] == b[key] for a, b in pairs for key in ("classes", "support", "query"))
+        same = all(a.get(key) == b.get(key) for a, b in pairs for key in ("classes", "support", "query"))
         same &= self.settings["data"] == other.settings["data"]
         return [a["accuracy"] - b["accuracy"] for a, b in pairs] if same else []
 
@@ -40,11 +49,6 @@ class Run:
 def estimate(values: list[float], sign: str = "") -> str:
     ci95 = results.interval(values)
     return f"{fmean(values):{sign}.2f}" + ("" if ci95 is None else f" ± {ci95:.2f}")
-
-
-def text(words: object) -> str:
-    """As Markdown that shows exactly these words."""
-    return re.sub(r"[\\`*_~|<>\[\]&$]", r"\\\g<0>", " ".join(str(words).split()))
 
 
 def table(folders: Sequence[Path]) -> str:
@@ -78,9 +82,14 @@ def table(folders: Sequence[Path]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.new_parser(__doc__)
-    parser.add_argument("folders", nargs="+", type=expanduser, metavar="DIR")
+    parser.add_argument("folders", nargs="+", type=cli.path, metavar="DIR")
+    parser.add_argument(
+        "--table", choices=["markdown", "latex"], help="methods by data sets, the best in bold"
+    )
+    args = parser.parse_args(argv)
     with cli.plain_errors("interrupted"):
-        cli.answer(table(list(map(Path, parser.parse_args(argv).folders))))
+        folders = list(map(Path, args.folders))
+        cli.answer(grid.table(list(map(Run, folders)), args.table) if args.table else table(folders))
 
 
 if __name__ == "__main__":

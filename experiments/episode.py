@@ -1,20 +1,25 @@
 """One episode's training, step by step: both losses, the cosine C, and where L_VtT stopped.
 
     python -m experiments.episode --data eurosat --shots 1 --index 0 --out runs/episode
+    python -m experiments.episode --out runs/my_run --index 7    # replay an episode of that run
 
-It takes train.py's flags.
+It takes train.py's flags. If --out is a run's folder, the settings are that run's, and the run is only read.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+import backbones
 import train
+from clip import read_json
 from experiments import figures
 from experiments.command import command, load
-from harness import cli
+from harness import cli, results, runner
 from harness.cli import flag
+from harness.datasets import Dataset
 from harness.progress import Progress
 
 if TYPE_CHECKING:
@@ -26,17 +31,42 @@ class Config(train.Config):
     index: int = flag(0, "which of the run's episodes", least=0)
 
 
+def stored_config(folder: Path, given: dict[str, Any]) -> Config:
+    """The run's settings, under the flags that were given. Those can say where its data and model are now."""
+    settings, sources = results.read_settings(folder), read_json(folder / "settings.json").get("sources")
+    if sources is None and (folder / "summary.json").is_file():
+        sources = read_json(folder / "summary.json").get("config")
+    flags = {key: x for key, x in settings.items() if key not in ("data", "model", "names")}
+    flags = {key: x for key, x in flags.items() if x is not None}
+    flags["method"] = str(flags.get("method")).removesuffix("+measures")  # a sweep's run trains alike
+    flags |= {key: x for key, x in (sources or {}).items() if key in results.SOURCES}
+    if flags.get("method") not in train.METHODS:
+        raise ValueError(
+            f"{folder} is a run of {flags.get('method')}, and only train.py's methods can be replayed"
+        )
+    if unknown := flags.keys() - {item.name for item in fields(Config)}:
+        raise ValueError(
+            f"{folder} has the setting {min(unknown)}, which train.py lacks, so it cannot be replayed"
+        )
+    return Config(**flags | {key: x for key, x in given.items() if key != "preset"})
+
+
+def check_replay(folder: Path, config: Config, dataset: Dataset) -> Dataset:
+    """The run's data with the run's words for its classes, once all is seen to be the same."""
+    if not config.names:
+        dataset = replace(dataset, names=results.read_settings(folder).get("names", {}))
+    flags = {key: x for key, x in asdict(config).items() if key != "index"}
+    identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
+    flags["method"] += "+measures" * results.read_settings(folder)["method"].endswith("+measures")
+    results.check_settings(folder, results.locate(flags, identity)[0])
+    return dataset
+
+
 def curves(steps: list[train.Step], window: int) -> dict[str, list[float]]:
-    """A value a step, from step 1. All but loss_ce end with L_VtT."""
-    cosines = [step.cosines for step in steps if step.cosines is not None]
-    c = [float(x.mean()) for x in cosines]
-    return {
-        "loss_ce": [float(step.loss_ce) for step in steps],
-        "loss_vtt": [float(step.loss_vtt) for step in steps if step.loss_vtt is not None],
-        "c": c,
-        "c_windowed": [fmean(c[max(0, end - window) : end]) for end in range(1, len(c) + 1)],  # Eq. 19
-        "share_projected": [float((x < 0).float().mean()) for x in cosines],
-    }
+    c = (found := runner.curves(steps))["c"]
+    return found | {
+        "c_windowed": [fmean(c[max(0, end - window) : end]) for end in range(1, len(c) + 1)]
+    }  # Eq. 19
 
 
 def draw(figure: "Figure", numbers: dict[str, Any]) -> None:
@@ -63,11 +93,15 @@ def draw(figure: "Figure", numbers: dict[str, Any]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command(Config, __doc__, argv) as config:
-        if config.method == "zeroshot":
-            raise ValueError("--method zeroshot takes no steps to plot")
+        folder = Path(config.out or "runs/figures")
+        if replay := (folder / "settings.json").is_file():
+            config = stored_config(folder, cli.parse(Config, list(train.PRESETS), __doc__, argv))
+        if config.method in ("zeroshot", "probe"):
+            raise ValueError(f"--method {config.method} takes no steps to plot")
         figure, method, steps = figures.new(6.4, 6), train.METHODS[config.method], list[train.Step]()
         dataset, model = load(config)
         dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
+        dataset = check_replay(folder, config, dataset) if replay else dataset
         with Progress(1, config.steps, [], model.device) as progress:
 
             def watch(step: train.Step) -> None:
@@ -80,7 +114,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         draw(figure, numbers)
         figure.suptitle(f"{figures.title(config, config.method)}: episode {config.index}")
         cli.answer(f"accuracy {record['accuracy']:.2f}%; L_VtT stopped at step: {record['stop_step']}")
-        figures.save(figure, numbers, config.out or "runs/figures", "episode")
+        if replay and (stored := results.read_records(folder).get(config.index)):
+            cli.answer(f"the run recorded {stored['accuracy']:.2f}%, and the step {stored.get('stop_step')}")
+        figures.save(figure, numbers, folder, f"episode-{config.index}" if replay else "episode")
 
 
 if __name__ == "__main__":

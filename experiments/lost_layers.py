@@ -27,6 +27,12 @@ if TYPE_CHECKING:
 def run(config: Config) -> tuple[Path, list[results.Record]]:
     summary = train.run(config, measured(altered(train.METHODS[config.method], config)))
     records = results.read_records(folder := Path(summary["folder"]))
+    for index in range(config.episodes):
+        if (
+            lacking := {"without_layer", "with_emphasis", "own_cosine", "other_cosine", "query"}
+            - records[index].keys()
+        ):
+            raise ValueError(f"episode {index} in {folder} has no {min(lacking)}: delete its line to redo it")
     return folder, [records[index] for index in range(config.episodes)]
 
 

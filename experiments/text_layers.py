@@ -18,6 +18,7 @@ GAMMA = 0.2
 
 @dataclass(frozen=True)
 class Config(train.Config):
+    method: str = flag("vtt", "lora: vtt without L_VtT", choices=("vtt", "lora", "zeroshot"))
     remove: int | None = flag(None, "train and classify without this text block, from 1 (Eq. 3)", least=1)
     emphasize: int | None = flag(None, "train and classify with this text block mixed in (Eq. 4)", least=1)
 

@@ -1,4 +1,4 @@
-"""An adapter folder: PEFT's two files, our vtt.json beside them, and on request a merged checkpoint."""
+"""A saved classifier's folder. An adapter is PEFT's two files, our vtt.json, and perhaps a merged model."""
 
 import gzip
 import math
@@ -6,15 +6,17 @@ import os
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import save
 
 import backbones
 import clip
 import lora
+from backbones import config as backbone_config
 from backbones import export, siglip2
 from harness.hardware import find_precision
 from harness.results import write_json
@@ -22,7 +24,18 @@ from plumbing.files import atomic, filled
 
 FORMAT = 1
 CARD, CONFIG, WEIGHTS = "vtt.json", "adapter_config.json", "adapter_model.safetensors"
-MERGED = [f"merged/{name}" for name in ("model.safetensors", "config.json", "merges.txt", "tokenizer.json")]
+PROBE_CARD, PROBE_WEIGHTS = "probe.json", "probe.safetensors"
+SHAPES = "backbone.json"  # what the backbone's tensors do not show; an adapter may lack it
+MERGED = [
+    f"merged/{name}"
+    for name in (
+        "model.safetensors",
+        "config.json",
+        "merges.txt",
+        "tokenizer.json",
+        "preprocessor_config.json",
+    )
+]
 
 
 @dataclass(frozen=True)
@@ -55,43 +68,72 @@ def check_target(folder: Path, model: str, overwrite: bool) -> None:
     """Before any training: the folder can be written, and writing it destroys nothing unasked."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"--save {folder} is a file: name a new folder")
+    ours = (CARD, CONFIG, WEIGHTS, SHAPES, PROBE_CARD, PROBE_WEIGHTS, "merged", *MERGED, ".DS_Store")
     for path in folder.rglob("*"):
-        if path.relative_to(folder).as_posix() not in (CARD, CONFIG, WEIGHTS, "merged", *MERGED, ".DS_Store"):
+        if path.relative_to(folder).as_posix() not in ours:
             raise FileExistsError(
                 f"--save {folder} holds {path.name}, no part of an adapter: name a new folder"
             )
-    if filled(folder) and not (folder / CARD).is_file():
+    has_card = (folder / CARD).is_file() or (folder / PROBE_CARD).is_file()
+    if filled(folder) and not has_card:
         raise FileExistsError(f"--save {folder} is in use, and has no {CARD}: name a new folder")
-    if (folder / CARD).is_file() and not overwrite:
-        raise FileExistsError(f"{folder} already holds an adapter: pass --overwrite to replace it")
+    if has_card and not overwrite:
+        raise FileExistsError(f"{folder} already holds a classifier: pass --overwrite to replace it")
     if model not in backbones.MODELS and Path(model).resolve().is_relative_to(folder.resolve()):
         raise ValueError(f"replacing {folder} would delete --model {model}: name a new folder")
     folder.resolve().parent.mkdir(parents=True, exist_ok=True)
-    TemporaryDirectory(dir=folder.resolve().parent).cleanup()
+    with TemporaryDirectory(dir=folder.resolve().parent) as beside:
+        if folder.exists():
+            try:  # nothing can be renamed into a mount point, and a mount point cannot be replaced
+                Path(mkdtemp(dir=beside)).rename(folder / ".trial").rmdir()
+            except OSError as error:
+                raise OSError(
+                    f"--save {folder} cannot be replaced ({error.strerror}): name a folder inside it"
+                ) from None
 
 
-def write(folder: Path, model: clip.CLIP, config: Any, classes: dict[str, str], merge: bool) -> None:
-    """`config` is train.py's. With `merge`, the model's LoRA is folded into it."""
-    named, adapters = backbones.MODELS.get(config.model), lora.adapters(model)
-    # Not resolved: in the hub's cache a weights file is a link to a blob with no config beside it.
-    source = config.model if named else os.path.abspath(config.model)
+def new_card(model: clip.CLIP, sha256: str, config: Any, method: str, classes: dict[str, str]) -> Card:
+    """`config` is train.py's."""
     activations = {model.vision.shape.activation, model.text.shape.activation}
-    settings = ("method", "tune", "seed", "steps", "batch_size", "lr", "fusion_lr", "weight_decay")
-    card = Card(
-        model=source,
-        model_sha256=backbones.weights_hash(config.model),
+    tuning = (
+        "tune",
+        "steps",
+        "batch_size",
+        "lr",
+        "fusion_lr",
+        "weight_decay",
+        "fusion",
+        "dgso",
+        "stop",
+        "beta",
+        "window",
+    )
+    training = {
+        "method": method,
+        "seed": config.seed,
+        "precision": find_precision(model.device, config.precision),
+    }
+    return Card(
+        # Not resolved: in the hub's cache a weights file is a link to a blob with no config beside it.
+        model=config.model if config.model in backbones.MODELS else os.path.abspath(config.model),
+        model_sha256=sha256,
         activation=activations.pop() if len(activations) == 1 else None,
         classes=classes,
         template=config.template,
         preprocessing=preprocessing(model),
-        training={
-            name: getattr(config, name) for name in (*settings, "fusion", "dgso", "stop", "beta", "window")
-        }
-        | {"precision": find_precision(model.device, config.precision)},
+        training=training | {name: getattr(config, name) for name in tuning if method != "probe"},
     )
+
+
+def write_shapes(folder: Path, model: clip.CLIP) -> None:
+    write_json(folder / SHAPES, {"vision": asdict(model.vision.shape), "text": asdict(model.text.shape)})
+
+
+def write(folder: Path, model: clip.CLIP, config: Any, card: Card) -> None:
+    named, adapters = backbones.MODELS.get(card.model), lora.adapters(model)
     peft = {
         "peft_type": "LORA",
-        "base_model_name_or_path": named.in_transformers if named else source,
+        "base_model_name_or_path": named.in_transformers if named else card.model,
         "r": config.rank,
         "lora_alpha": config.alpha,
         "lora_dropout": config.dropout,
@@ -99,48 +141,67 @@ def write(folder: Path, model: clip.CLIP, config: Any, classes: dict[str, str], 
         "target_modules": [export.their_name(name) for name in adapters],
     }
     weights = {key(name, x): getattr(one, x).detach().cpu() for name, one in adapters.items() for x in "AB"}
-    with atomic(folder.resolve(), replace=True) as partial:
-        write_json(partial / CARD, {"format": FORMAT, **asdict(card)})
-        write_json(partial / CONFIG, peft)
-        save_file(weights, partial / WEIGHTS, {"format": "pt"})
-        shutil.copymode(partial / CONFIG, partial / WEIGHTS)  # safetensors makes its files private
-        if merge:  # in a folder of its own: beside an adapter_config.json, transformers would load the base
-            lora.merge(model)
-            export.save(model, partial / "merged")
-            if isinstance(model.tokenizer, siglip2.Tokenizer):
-                shutil.copyfile(model.tokenizer.file, partial / "merged/tokenizer.json")
-            else:
-                (partial / "merged/merges.txt").write_bytes(gzip.decompress(backbones.MERGES.read_bytes()))
+    write_json(folder / CARD, {"format": FORMAT, **asdict(card)})
+    write_json(folder / CONFIG, peft)
+    (folder / WEIGHTS).write_bytes(save(weights, {"format": "pt"}))
 
 
-def read_card(folder: Path) -> Card:
-    if not (folder / CARD).is_file():
-        raise FileNotFoundError(f"{folder} is no adapter made by train.py --save: it has no {CARD}")
-    stored = clip.read_json(folder / CARD)
+def write_merged(folder: Path, model: clip.CLIP) -> None:
+    """In a folder of its own: beside an adapter_config.json, transformers would load the base model."""
+    lora.merge(model)
     try:
-        if (version := stored.pop("format")) > FORMAT:
+        with atomic(folder / "merged") as partial:
+            export.save(model, partial)
+            if isinstance(model.tokenizer, siglip2.Tokenizer):
+                shutil.copyfile(model.tokenizer.file, partial / "tokenizer.json")
+            else:
+                (partial / "merges.txt").write_bytes(gzip.decompress(backbones.MERGES.read_bytes()))
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"the adapter is in {folder}, but --merge failed: {error}") from None
+
+
+def read_card(folder: Path, name: str = CARD, newest: int = FORMAT) -> Card:
+    if not (folder / name).is_file():
+        raise FileNotFoundError(f"{folder} is no tuned adapter made by train.py --save: it has no {name}")
+    stored = clip.read_json(folder / name)
+    try:
+        if (version := stored.pop("format")) > newest:
             raise ValueError(
-                f"{folder} is in format {version}, and this version reads up to {FORMAT}: upgrade"
+                f"{folder} is in format {version}, and this version reads up to {newest}: upgrade"
             )
         card = Card(**stored)
         if not isinstance(card.model, str) or not card.prompts:
             raise TypeError("it names no model or no classes")
     except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{folder / CARD} is damaged: {error!r}") from None
+        raise ValueError(f"{folder / name} is damaged: {error!r}") from None
     return card
 
 
-def load(folder: Path, model: str | None = None) -> tuple[clip.CLIP, Card]:
-    """The backbone with the adapter's LoRA in it. `model` says where the backbone is, if it has moved."""
-    card, peft = read_card(folder), clip.read_json(folder / CONFIG)
-    weights = clip.read_weights(folder / WEIGHTS)
+def load_backbone(folder: Path, card: Card, model: str | None) -> clip.CLIP:
+    """As it was in the fit, whatever config lies beside it now. `model` says where it is, if it has moved."""
     if model is None and card.model not in backbones.MODELS and not Path(card.model).exists():
         raise FileNotFoundError(f"{folder} was tuned on {card.model}, which is gone: say where with --model")
     if backbones.weights_hash(model := model or card.model) != card.model_sha256:
         raise ValueError(f"{folder} was tuned on the backbone {card.model}, and {model} has other weights")
-    tuned = backbones.load(model, card.activation)
-    if card.preprocessing != preprocessing(tuned):
+    try:
+        stored = clip.read_json(folder / SHAPES) if (folder / SHAPES).is_file() else {}
+        shapes = {tower: clip.Shape(**shape) for tower, shape in stored.items()}
+        backbone = backbones.build(model, shapes["vision"].activation if shapes else card.activation)
+        for tower, shape in shapes.items():
+            backbone_config.reshape(getattr(backbone, tower), shape)
+        backbone.mean, backbone.std = (backbone_config.three(card.preprocessing[x]) for x in ("mean", "std"))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{folder}'s description of its backbone is damaged: {error!r}") from None
+    if card.preprocessing != preprocessing(backbone):
         raise ValueError(f"{folder} expects the preprocessing {card.preprocessing}, which is not {model}'s")
+    return backbone
+
+
+def load(folder: Path, model: str | None = None) -> tuple[clip.CLIP, Card]:
+    """The backbone with the adapter's LoRA in it."""
+    card, peft = read_card(folder), clip.read_json(folder / CONFIG)
+    weights = clip.read_weights(folder / WEIGHTS)
+    tuned = load_backbone(folder, card, model)
     try:
         rank, alpha = peft["r"], peft["lora_alpha"]
         names = [name for name, _ in tuned.named_modules() if key(name, "A") in weights]
@@ -153,5 +214,7 @@ def load(folder: Path, model: str | None = None) -> tuple[clip.CLIP, Card]:
         if weights or not names:
             raise KeyError(f"no layer for {min(weights, default='any tensor')}")
     except (KeyError, TypeError, RuntimeError, ZeroDivisionError) as error:
-        raise ValueError(f"{folder}'s {CONFIG} and {WEIGHTS} do not fit {model}: {error!s:.300}") from None
+        raise ValueError(
+            f"{folder}'s {CONFIG} and {WEIGHTS} do not fit its backbone: {error!s:.300}"
+        ) from None
     return tuned.requires_grad_(False), card

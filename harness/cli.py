@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import field, fields
-from operator import ge, gt, lt
+from operator import ge, gt, le, lt
 from os.path import expanduser
 from typing import Any, TypeVar, get_args
 
@@ -15,10 +15,11 @@ import torch
 from harness.team import TEAM
 
 T = TypeVar("T")
+BOUNDS = [("least", "at least", ge), ("most", "at most", le), ("above", "above", gt), ("below", "below", lt)]
 
 
 def flag(default: T, help: str, **rules: Any) -> T:
-    """A field with its help. `rules`: `path`, `choices`, and the bounds `least`, `above` and `below`."""
+    """A field with its help. `rules`: `path`, `choices`, and those of BOUNDS."""
     return field(default=default, metadata={"help": help, **rules})
 
 
@@ -31,9 +32,9 @@ def check(config: Any) -> None:
             raise ValueError(f"--{name} must be one of {', '.join(rules['choices'])}, not {value}")
         if value == "" or (isinstance(value, float) and not math.isfinite(value)):
             raise ValueError(f"--{name} cannot be {value!r}")
-        for rule, words, holds in (("least", "at least", ge), ("above", "above", gt), ("below", "below", lt)):
+        for rule, words, holds in BOUNDS:
             if rule in rules and not holds(value, rules[rule]):
-                raise ValueError(f"--{name} must be {words} {rules[rule]}, not {value}")
+                raise ValueError(f"--{name} must be {words} {rules[rule]:,}, not {value}")
 
 
 def new_parser(description: str | None, **options: Any) -> argparse.ArgumentParser:
@@ -47,6 +48,12 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)
+
+
+def path(text: str) -> str:
+    if not text:  # as from an unset shell variable; it would mean the current folder
+        raise argparse.ArgumentTypeError("cannot be empty")
+    return expanduser(text)
 
 
 def parse(

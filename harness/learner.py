@@ -1,8 +1,8 @@
 """The base of every learner: from files and prompts to features, with whatever is frozen computed once."""
 
 import random
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +43,30 @@ class StreamedSupport:
             )
 
 
+class SupportSet:
+    """An episode's support images. It also serves as their `Support`, which is made only if it is used."""
+
+    def __init__(self, learner: "Learner", paths: list[Path], labels: list[int], rng: random.Random) -> None:
+        self.paths = paths
+        self.image_labels = torch.tensor(labels, device=learner.model.device)  # one per path
+        self.make = lambda: learner.support(paths, labels, rng)
+        if learner.parameters():  # before any tuning
+            self.made = self.make()
+
+    @cached_property
+    def made(self) -> Support:
+        return self.make()
+
+    def __getattr__(self, name: str) -> Any:  # views, labels and take
+        return getattr(object.__getattribute__(self, "made"), name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.made)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.made[index]
+
+
 class Learner:
     """Owns what is tuned, and gives image and text features. This base tunes nothing: it is zero-shot."""
 
@@ -51,13 +75,13 @@ class Learner:
     def __init__(self, model: CLIP, config: Any) -> None:
         self.model = model
         self.config = config
-        self.image_loader = Loader(model.image_size)
+        self.image_loader: Any = Loader(model.image_size)
         self.auxiliaries: dict[str, nn.Module] = {}  # by method, under --compile
         # One at a time, so that a cached feature does not depend on the episode that first needed it.
         self.frozen_text = cache(
             torch.no_grad()(lambda prompt: model.encode_text(model.tokenize([prompt])).layers)
         )
-        self.frozen_image = cache(lambda path: self.encode_files([path]))
+        self.frozen_image = cache(self.encode_once)
 
     def autocast(self) -> torch.autocast:
         return hardware.autocast(self.model.device, self.config.precision)
@@ -103,6 +127,9 @@ class Learner:
         images = self.pixels([self.image_loader(path) for path in paths])
         with self.autocast():
             return self.encode_image(images, layers=False).final.float()
+
+    def encode_once(self, path: Path) -> Tensor:
+        return self.encode_files([path])
 
     def encode_queries(self, paths: Sequence[Path]) -> Tensor:
         if not self.parameters():  # nothing changes, so once per image serves the whole run

@@ -1,84 +1,39 @@
-"""Around a fit on someone's own images: what is checked before it, and what is reported after."""
+"""`train.save`: one fit on all of the images, written first and reported afterwards."""
 
+import hashlib
+import json
 import random
-import unicodedata
+import shutil
+import tempfile
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+import backbones
+import lora
+import probe
 from backbones import export
 from episodes import VIEWS
-from harness import adapter, datasets, hardware
+from harness import adapter, copies, hardware, probing, report, results, saved_probe
+from harness.checkpoint import Checkpoint, Resumable
 from harness.cli import answer
-from harness.datasets import Dataset, images
+from harness.datasets import Dataset, images, own
 from harness.learner import Learner, StreamedSupport, Support
 from harness.progress import Progress
 from harness.runner import load_model
 from harness.team import TEAM
-from plumbing.progress import StatusLine, say
+from plumbing.files import atomic
+from plumbing.progress import say
 
 HELD = 300  # images whose views are kept in memory; more are streamed
-Scores = Callable[[list[Path]], Tensor]
-
-
-def check_images(dataset: Dataset) -> None:
-    """Decode everything now, rather than meet a damaged file after the model has loaded."""
-    if stray := datasets.loose_images(dataset):
-        raise ValueError(
-            f"{dataset.root / stray[0]} is in no class folder: move such images into one, or away"
-        )
-    errors, paths = [], dataset.labelled()[0]
-    with StatusLine() as status:
-        for done, path in enumerate(paths):
-            status.show(f"checking images: {done:,}/{len(paths):,}")
-            try:
-                images.load(path, 1)
-            except ValueError as error:
-                errors.append(str(error))
-    if errors:
-        raise ValueError("\n".join(errors[:20] + [f"and {len(errors) - 20} more"] * (len(errors) > 20)))
-
-
-def training_set(config: Any) -> Dataset:
-    dataset = datasets.named_by(config)
-    if not dataset.size:
-        raise ValueError(f"found no images in the subfolders of {dataset.root}")
-    if empty := [name for name, paths in dataset.classes.items() if not paths]:
-        say(f"left out, with no images: {', '.join(empty)}")
-    dataset = dataset.only([name for name in dataset.classes if name not in empty])
-    if not 2 <= len(dataset.classes) <= datasets.MAX_CLASSES:
-        raise ValueError(
-            f"a classifier takes 2 to {datasets.MAX_CLASSES:,} classes, one subfolder each, "
-            f"but {dataset.root} has {len(dataset.classes):,}: {', '.join(list(dataset.classes)[:5])}"
-        )
-    check_images(dataset)
-    for name, paths in dataset.classes.items():
-        answer(f"{name}: {len(paths):,} image(s), {dataset.prompt(name, config.template)!r}")
-    if (seen := config.steps * config.batch_size) < VIEWS * dataset.size:
-        say(f"{config.steps} steps see only {seen:,} of the {VIEWS * dataset.size:,} views: raise --steps")
-    return dataset
-
-
-def held_out_set(folder: str, training: Dataset, listed: bool) -> Dataset:
-    """With the training set's classes, in their order. Others are an error, unless a list left them out."""
-    if not Path(folder).is_dir():
-        raise FileNotFoundError(f"--val {folder} is no folder")
-    dataset = datasets.load(str(Path(folder).absolute()))
-    found = {unicodedata.normalize("NFC", name): paths for name, paths in dataset.classes.items() if paths}
-    classes = {name: found.pop(unicodedata.normalize("NFC", name), []) for name in training.classes}
-    if found and not listed:
-        raise ValueError(f"--val {folder} has classes that --data lacks: {', '.join(found)}")
-    if not (dataset := replace(dataset, classes=classes, names=training.names)).size:
-        raise ValueError(f"--val {folder} has no images in class folders")
-    check_images(dataset)
-    ours, theirs = ({path.resolve() for path in each.labelled()[0]} for each in (training, dataset))
-    if shared := len(ours & theirs):
-        say(f"{shared:,} of --val's images are training images too, so they are not held out")
-    return dataset
+USUAL_SIZE = 224  # images are checked before the model loads; at any other size they are decoded again
 
 
 def save_options(flags: dict[str, Any]) -> dict[str, Any]:
@@ -98,72 +53,217 @@ def save_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 class Job:
-    """All of `train.save` but the training. Whatever can be refused is, before the model loads."""
+    """`config` and `method` are train.py's. Whatever can be refused is, before the model loads."""
 
-    def __init__(self, config: Any, folder: Path, val: str | None, merge: bool, overwrite: bool) -> None:
-        if config.method == "zeroshot":
+    def __init__(
+        self, config: Any, method: Any, folder: Path, val: str | None, merge: bool, overwrite: bool
+    ) -> None:
+        self.config, self.method, self.folder, self.merge, self.overwrite = (
+            config,
+            method,
+            folder,
+            merge,
+            overwrite,
+        )
+        self.is_probe = method.classifier is probing.classify
+        if method.name == "zeroshot":
             raise ValueError("--method zeroshot tunes nothing to save: use predict.py --classes")
         if TEAM.get().size > 1:
             raise ValueError("--save is one fit on one device: run it without torchrun")
-        if merge and config.model == "pe-core":
-            raise ValueError(export.NO_LAYOUT)
-        self.config, self.folder, self.merge, self.overwrite = config, folder, merge, overwrite
+        if merge and (self.is_probe or config.model == "pe-core"):
+            raise ValueError("a probe changes no weights to --merge" if self.is_probe else export.NO_LAYOUT)
         adapter.check_target(folder, config.model, overwrite)
         device = hardware.find_device(config.device)
         scan = hardware.find_scan(device, config.scan)
-        self.dataset = training_set(config)
-        self.held_out = held_out_set(val, self.dataset, bool(config.class_list)) if val else None
-        self.prompts = self.dataset.prompts(config.template, self.dataset.classes)
+        self.images = images.Store(USUAL_SIZE)
+        self.read_images(val)
         where = hardware.describe(device, config.precision)
-        say(f"{config.method} with {config.model} on {where}; scan backend: {scan}; adapter: {folder}")
+        say(f"{method.name} with {config.model} on {where}; scan backend: {scan}; adapter: {folder}")
+        sha256 = backbones.weights_hash(config.model)  # now, since the file may change during the fit
         self.model = load_model(config, self.dataset, device)
+        self.card = adapter.new_card(self.model, sha256, config, method.name, self.dataset.names)
         if merge:
             export.their_config(self.model)  # refuses a model that transformers has no class for
+        if self.model.image_size != self.images.size:
+            paths, self.images = list(self.images.offsets), images.Store(self.model.image_size)
+            for path in paths:  # from here on, no image file is needed
+                self.images(path)
+        self.learner: Learner = method.learner(self.model, config)
+        self.learner.image_loader = self.images
         self.status = Progress(None, config.steps, [], device)
+        self.misplaced = ""
 
-    def support(self, learner: Learner, rng: random.Random) -> Support | StreamedSupport:
-        paths, labels = self.dataset.labelled()
-        if len(paths) > HELD:
-            return StreamedSupport(learner, paths, labels, rng.getrandbits(62))
-        self.status.show(f"preparing {VIEWS * len(paths):,} views", keep=True)
-        return learner.support(paths, labels, rng)
+    def read_images(self, val: str | None) -> None:
+        self.dataset = dataset = own.training_set(self.config)
+        if self.is_probe and dataset.size > saved_probe.MAX_IMAGES:
+            raise ValueError(
+                f"a probe takes at most {saved_probe.MAX_IMAGES:,} images, and {dataset.root} has "
+                f"{dataset.size:,}: use fewer, or --method lora"
+            )
+        self.held_out = own.held_out_set(val, dataset.names, bool(self.config.class_list)) if val else None
+        self.thumbnails = own.check_images(dataset, self.images)
+        if self.held_out:
+            thumbnails = own.check_images(self.held_out, self.images)
+            self.held_out, self.kind = own.without_copies(self.held_out, thumbnails, self.thumbnails)
+        for name, paths in dataset.classes.items():
+            answer(f"{name}: {len(paths):,} image(s), {dataset.prompt(name, self.config.template)!r}")
+
+    def run(self, begin: Callable[..., Any], fit: Callable[..., Any]) -> dict[str, Any]:
+        rng = random.Random(self.config.seed)
+        auxiliary = begin(self.method, self.learner, self.card.prompts, rng.getrandbits(62))
+        with self.status:
+            figures = self.fit_probe() if self.is_probe else self.tune(fit, auxiliary, rng)
+        if self.merge:
+            adapter.write_merged(self.folder, self.model)
+        if self.misplaced:
+            raise OSError(self.misplaced)
+        return figures
 
     @torch.no_grad()
-    def hits(self, dataset: Dataset, scores: Scores) -> list[int]:
-        """How many of each class's images `scores` gets right."""
-        right, (paths, labels), size = [0] * len(dataset.classes), dataset.labelled(), self.config.batch_size
+    def each_batch(self, dataset: Dataset, use: Callable[[Tensor], Tensor]) -> Tensor:
+        """`use` of the images' features."""
+        paths, size, found = dataset.labelled()[0], min(self.config.batch_size, 8), []
         for i in range(0, len(paths), size):
-            self.status.show(f"classifying {dataset.root.name}: {i:,}/{len(paths):,}")
-            if not (found := scores(paths[i : i + size])).isfinite().all():
-                raise FloatingPointError("the scores are not finite; check the weights, or lower --lr")
-            for label, predicted in zip(labels[i : i + size], found.argmax(1).tolist(), strict=True):
-                right[label] += label == predicted
-        return right
+            self.status.show(f"encoding {dataset.root.name}: {i:,}/{len(paths):,}")
+            found.append(use(self.learner.encode_files(paths[i : i + size])).cpu())
+        return torch.cat(found)
 
-    def before(self, scores: Scores) -> None:
-        self.untuned = self.hits(self.held_out, scores) if self.held_out else []
+    def write(self, files: Callable[[Path], None]) -> None:
+        """Into --save's folder, or else beside it, or else among the temporary files."""
 
-    def finish(self, scores: Scores) -> dict[str, Any]:
-        """Write the adapter, and report. A model whose scores are not finite is never written."""
-        accuracy = 100 * sum(self.hits(self.dataset, scores)) / self.dataset.size
-        tuned = self.hits(self.held_out, scores) if self.held_out else []
-        adapter.check_target(self.folder, self.config.model, self.overwrite)  # time has passed
-        adapter.write(self.folder, self.model, self.config, self.dataset.names, self.merge)
-        self.status.note(f"wrote {self.folder}")
-        report = report_held_out(self.held_out, self.untuned, tuned) if self.held_out else {}
+        def write_at(folder: Path) -> None:
+            with atomic(folder.resolve(), replace=True) as partial:
+                adapter.write_shapes(partial, self.model)
+                files(partial)
+            self.folder = folder
+            self.status.note(f"wrote {folder}")
+
+        try:
+            adapter.check_target(self.folder, self.config.model, self.overwrite)  # time has passed
+            write_at(self.folder)
+        except (OSError, ValueError) as error:
+            for parent in (self.folder.resolve().parent, None):
+                spare = None
+                with suppress(OSError):
+                    write_at(spare := Path(tempfile.mkdtemp(prefix=f"{self.folder.name}-", dir=parent)))
+                    self.misplaced = f"the classifier is in {spare} instead, because {error}"
+                    return
+                if spare:
+                    shutil.rmtree(spare, ignore_errors=True)
+            raise
+
+    def show_held_out(self, predicted: list[int], untuned: list[int], change: str) -> dict[str, Any]:
+        assert self.held_out
+        figures = report.show(self.kind, self.held_out, predicted, untuned, change)
+        return {f"val_{key}": value for key, value in figures.items()}
+
+    # ---- The probe ----
+
+    def fit_probe(self) -> dict[str, Any]:
+        dataset, groups = self.dataset, copies.groups(self.thumbnails)
+        x, labels = self.each_batch(dataset, lambda parts: parts), torch.tensor(dataset.labelled()[1])
+        kept, scores, held = saved_probe.fit(
+            x, labels, self.learner.encode_text().final.cpu(), groups, self.config.seed
+        )
+        self.write(partial(saved_probe.write, kept=kept, card=self.card))
+
+        def both(parts: Tensor) -> Tensor:  # the probe's labels, and zero-shot's
+            return torch.stack(
+                [kept.logits(parts.cpu()), probe.prior(parts.cpu(), kept.fitted.text)], 1
+            ).argmax(2)
+
+        figures, change = (
+            {"train_accuracy": report.accuracy(dataset, both(x)[:, 0].tolist())},
+            ", zero-shot -> probe",
+        )
+        if repeated := len(groups) - len(groups.unique()):
+            answer(f"{repeated:,} image(s) are copies of others; copies are held out together")
+        if held.any():
+            predicted, untuned = scores[held].argmax(1).tolist(), both(x[held])[:, 1].tolist()
+            scored, distinct = own.keep(dataset, held.tolist()), len(groups[held].unique())
+            found = report.show("cross-validated", scored, predicted, untuned, change, distinct)
+            figures |= {f"cv_{key}": value for key, value in found.items()}
+        if few := [name for i, name in enumerate(dataset.classes) if not held[labels == i].any()]:
+            answer(f"too few images to estimate, with only one that is distinct: {', '.join(few)}")
+        if not held.any():
+            answer("so there is no estimate of the accuracy, and the probabilities are not calibrated")
+        if self.held_out:
+            predicted, untuned = self.each_batch(self.held_out, both).T.tolist()
+            figures |= self.show_held_out(predicted, untuned, change)
+        return figures
+
+    # ---- Tuning ----
+
+    @torch.no_grad()
+    def labels(self, dataset: Dataset) -> list[int]:
+        """By Eq. 1."""
+        text = F.normalize(self.learner.encode_text().final.float(), dim=1)
+        if (
+            not (cosines := self.each_batch(dataset, lambda image: F.normalize(image, dim=1) @ text.T))
+            .isfinite()
+            .all()
+        ):
+            raise FloatingPointError("the scores are not finite; check the weights, or lower --lr")
+        return cosines.argmax(1).tolist()
+
+    def support(self, rng: random.Random) -> Support | StreamedSupport:
+        paths, labels = self.dataset.labelled()
+        if (seen := self.config.steps * self.config.batch_size) < VIEWS * len(paths):
+            say(f"the steps see only {seen:,} of the {VIEWS * len(paths):,} views: raise --steps")
+        if len(paths) > HELD:
+            return StreamedSupport(self.learner, paths, labels, rng.getrandbits(62))
+        self.status.show(f"preparing {VIEWS * len(paths):,} views", keep=True)
+        return self.learner.support(paths, labels, rng)
+
+    def checkpoint(self, auxiliary: torch.nn.Module | None) -> Checkpoint:
+        settings = {k: v for k, v in asdict(self.config).items() if k not in results.NOT_SETTINGS}
+        described = [
+            settings,
+            asdict(self.card),
+            self.dataset.classes,
+            self.model.device.type,
+            repr(auxiliary),
+        ]
+        identity = hashlib.sha256(json.dumps(described, default=str).encode())
+        identity.update(torch.stack(self.thumbnails).numpy().tobytes())
+        folder = self.folder.resolve()
+        return Checkpoint(folder.with_name(f".{folder.name}.progress"), identity.hexdigest())
+
+    def tune(self, fit: Callable[..., Any], auxiliary: Any, rng: random.Random) -> dict[str, Any]:
+        tuned = self.learner.parameters()
+        if not tuned or set(tuned) != set(lora.parameters(self.model)):
+            raise ValueError(f"an adapter holds LoRA alone, so what {self.method.name} tunes cannot be saved")
+        untuned = self.labels(self.held_out) if self.held_out else []
+        checkpoint = self.checkpoint(auxiliary)
+
+        def on_step(step: Any) -> None:
+            if step.number > checkpoint.done:
+                self.status.step(step.number)
+
+        with tempfile.TemporaryFile(dir=self.folder.resolve().parent) as room:  # held free for the adapter
+            room.write(bytes(sum(p.nbytes for p in tuned) + 2**20))
+            room.flush()
+            fit(
+                self.learner,
+                auxiliary,
+                self.support(rng),
+                rng,
+                on_step,
+                partial(Resumable, checkpoint, auxiliary),
+            )
+        self.labels(
+            own.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
+        )  # refuses a diverged fit
+        self.write(partial(adapter.write, model=self.model, config=self.config, card=self.card))
+        checkpoint.file.unlink(missing_ok=True)
+
+        figures = {}
+        if self.held_out:
+            figures = self.show_held_out(self.labels(self.held_out), untuned, ", before -> after tuning")
+        else:
+            answer("there is no estimate of the accuracy on new images: use --val, here or in predict.py")
+        predicted = self.labels(self.dataset)
+        report.warn_of_lost_classes(self.dataset, predicted)
+        accuracy = report.accuracy(self.dataset, predicted)
         answer(f"accuracy on the training images: {accuracy:.2f}% of {self.dataset.size:,}")
-        return report | {"train_accuracy": accuracy}
-
-
-def report_held_out(dataset: Dataset, before: list[int], after: list[int]) -> dict[str, Any]:
-    recall = {
-        name: (100 * old / len(paths), 100 * new / len(paths))
-        for (name, paths), old, new in zip(dataset.classes.items(), before, after, strict=True)
-        if paths
-    }
-    accuracy = 100 * sum(before) / dataset.size, 100 * sum(after) / dataset.size
-    answer("held-out recall, before -> after tuning:")
-    for name, (old, new) in recall.items():
-        answer(f"  {name}: {old:.2f}% -> {new:.2f}% of {len(dataset.classes[name]):,}")
-    answer(f"held-out accuracy: {accuracy[0]:.2f}% -> {accuracy[1]:.2f}% of {dataset.size:,} images")
-    return {"val_accuracy": accuracy, "val_recall": recall}
+        return figures | {"train_accuracy": accuracy}

@@ -9,6 +9,7 @@ import re
 import statistics
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,23 @@ import torch
 
 from harness.team import ALONE, Team
 from plumbing.files import atomic
+from plumbing.progress import say
 
 FORMAT = 1  # of the folder as a whole
 # A resumed run is free to change these.
-NOT_SETTINGS = ("episodes", "data_root", "out", "device", "precision", "scan", "compile", "class_list")
+NOT_SETTINGS = (
+    "episodes",
+    "data_root",
+    "out",
+    "device",
+    "precision",
+    "scan",
+    "compile",
+    "class_list",
+    "curves",
+)
+SOURCES = ("data", "data_root", "model", "class_list", "precision")  # stored for a replay, and not compared
+STOPPED = "stopped.txt"
 # Later settings are stored only when they differ from these, so that older runs match and keep their name.
 ADDED = {"tune": "vision"}
 SHARED = "every node needs the same data and model, and an --out on a disk that all share"
@@ -40,17 +54,41 @@ def write_json(file: Path, content: dict[str, Any]) -> None:
         partial.write_text(json.dumps(content, indent=2) + "\n")
 
 
+def record_files(folder: Path) -> list[Path]:
+    return sorted(x for x in folder.glob("episodes*.jsonl") if re.fullmatch(r"episodes(-[1-9]\d*)?", x.stem))
+
+
+def parse_record(line: bytes) -> Record:
+    record = json.loads(line)
+    record |= {"episode": int(record["episode"]), "accuracy": float(record["accuracy"])}
+    if (
+        record["episode"] < 0
+        or not 0 <= record["accuracy"] <= 100
+        or not 0 <= record.get("support_accuracy", 0) <= 100
+    ):
+        raise ValueError
+    return record
+
+
 def read_records(folder: Path) -> dict[int, Record]:
     """The finished episodes, by index. A line counts once its line break is written."""
-    records = {}
-    for file in sorted(folder.glob("episodes*.jsonl")):
+    records, sources = dict[int, Record](), dict[int, Path]()
+    for file in record_files(folder):
+        worker = int(file.stem.partition("-")[2] or 0)  # worker r has no episode below r
         for number, line in enumerate(file.read_bytes().split(b"\n")[:-1], 1):
+            if not line.strip():
+                continue
             try:
-                if line.strip():
-                    record = json.loads(line)
-                    records[int(record["episode"])] = record | {"accuracy": float(record["accuracy"])}
-            except (ValueError, KeyError, TypeError):
+                record = parse_record(line)
+            except (ValueError, KeyError, TypeError, OverflowError):
                 raise ValueError(f"{file}, line {number}, is damaged: delete that line to redo it") from None
+            if (index := record["episode"]) < worker:
+                raise ValueError(f"{file} was not written by this run: move it away")
+            if sources.setdefault(index, file) != file and records[index]["accuracy"] != record["accuracy"]:
+                raise ValueError(
+                    f"{sources[index]} and {file} differ on episode {index}: move one of them away"
+                )
+            records[index] = record
     return records
 
 
@@ -58,7 +96,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     try:
         stored = json.loads((folder / "settings.json").read_bytes())
         version, settings = int(stored["format"]), dict(stored["settings"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, OverflowError):
         raise ValueError(
             f"{folder} is in use, but has no run's settings.json: choose another --out"
         ) from None
@@ -77,9 +115,11 @@ def check_settings(folder: Path, settings: dict[str, Any]) -> None:
         if theirs.get(key) != settings.get(key)
     ]
     if differences:
-        raise ValueError(
-            f"{folder} holds a run with other settings: {'; '.join(differences)}. Choose another --out"
-        )
+        message = f"{folder} holds a run with other settings: {'; '.join(differences)}. Choose another --out"
+        if "data differs" in differences and (folder / STOPPED).is_file():
+            stopped = (folder / STOPPED).read_text("utf-8", "replace")
+            message += f". Removing an image changes the episodes, and this run stopped with: {stopped}"
+        raise ValueError(message)
 
 
 def interval(values: list[float]) -> float | None:
@@ -101,6 +141,13 @@ def headline(summary: dict[str, Any]) -> str:
     return "accuracy {accuracy:.2f} +- {ci95:.2f}% (95% interval, {episodes} episodes)".format(**summary)
 
 
+def locate(config: dict[str, Any], identity: dict[str, Any]) -> tuple[dict[str, Any], Path]:
+    """A run's settings, and its folder."""
+    settings = {key: value for key, value in config.items() if key not in NOT_SETTINGS} | identity
+    settings = {key: value for key, value in settings.items() if (key, value) not in ADDED.items()}
+    return settings, Path(config["out"]) if config["out"] else default_folder(config, settings)
+
+
 class Results:
     """The run that `config` asks for, new or resumed. `identity` replaces its paths by what they lead to.
 
@@ -108,9 +155,7 @@ class Results:
     """
 
     def __init__(self, config: dict[str, Any], identity: dict[str, Any], team: Team = ALONE) -> None:
-        settings = {key: value for key, value in config.items() if key not in NOT_SETTINGS} | identity
-        settings = {key: value for key, value in settings.items() if (key, value) not in ADDED.items()}
-        folder = Path(config["out"]) if config["out"] else default_folder(config, settings)
+        settings, folder = locate(config, identity)
         self.config, self.settings, self.episodes = config, settings, config["episodes"]
         self.folder, self.team, self.share = folder, team, range(team.rank, self.episodes, team.size)
         self.file = folder / (f"episodes-{team.rank}.jsonl" if team.rank else "episodes.jsonl")
@@ -123,9 +168,12 @@ class Results:
         else:  # nothing to mix with, so a run that failed at once can be retried with other settings
             if (folder / "settings.json").exists() or (folder / "summary.json").exists():
                 read_settings(folder)  # refuses to overwrite another program's files
-            write_json(folder / "settings.json", {"format": FORMAT, "settings": settings})
-        if self.file.exists():  # cut off a line torn by a kill
-            os.truncate(self.file, self.file.read_bytes().rfind(b"\n") + 1)
+            sources = {key: config[key] for key in SOURCES if key in config}
+            write_json(folder / "settings.json", {"format": FORMAT, "settings": settings, "sources": sources})
+        for stray in sorted(set(folder.glob("episodes*.jsonl")) - set(record_files(folder))):
+            say(f"{stray} is no part of the run, and is not read")
+        if self.file.exists() and not (lines := self.file.read_bytes()).endswith(b"\n"):
+            os.truncate(self.file, lines.rfind(b"\n") + 1)  # cut off a line torn by a kill
 
     def pending(self) -> list[int]:
         return [index for index in self.share if index not in self.records]
@@ -141,6 +189,15 @@ class Results:
             file.flush()
             os.fsync(file.fileno())
         self.records[record["episode"]], self.ran = record, True
+        (self.folder / STOPPED).unlink(missing_ok=True)
+
+    def say_if_stored(self) -> None:
+        if self.records.keys() >= set(range(self.episodes)):
+            when = datetime.fromtimestamp(max(file.stat().st_mtime for file in record_files(self.folder)))
+            say(
+                f"nothing is left to run: these are stored results, from {when:%Y-%m-%d %H:%M}. To start "
+                f"again, as after a change to the code, delete {self.folder} or pass another --out"
+            )
 
     def summarise(self, device: torch.device, scan: str, precision: str, **more: Any) -> dict[str, Any]:
         if self.team.size > 1:
@@ -154,10 +211,18 @@ class Results:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
         machine = {"versions": versions(), "device": name, "scan_backend": scan, "precision": precision}
         if not self.ran:  # looking at a finished run elsewhere does not change where it ran
-            with suppress(OSError, ValueError, KeyError):
+            with suppress(OSError, ValueError, KeyError, TypeError):
                 stored = {"precision": None} | json.loads(file.read_bytes())  # which a summary may lack
                 machine = {key: stored[key] for key in machine}
         figures = {"accuracy": statistics.fmean(values), "ci95": interval(values), "episodes": len(values)}
+        fits = [
+            self.records[i]["support_accuracy"]
+            for i in range(self.episodes)
+            if "support_accuracy" in self.records.get(i, {})
+        ]
+        figures["unfit_episodes"] = sum(x < 100 for x in fits) if fits else None
+        if figures["unfit_episodes"]:
+            say(f"{figures['unfit_episodes']} of {len(fits)} episodes did not fit: they miss a support image")
         summary = {"format": FORMAT, **figures, "config": self.config, **machine, **more}
         if self.team.rank == 0:
             write_json(file, summary)

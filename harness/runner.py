@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -12,10 +14,11 @@ from torch import Tensor
 import backbones
 from clip import CLIP
 from episodes import Episode
-from harness import datasets, hardware
+from harness import datasets, hardware, results
 from harness.progress import Progress
-from harness.results import Record, Results
+from harness.results import Record
 from harness.team import TEAM
+from plumbing.files import locked
 from plumbing.progress import say
 
 
@@ -42,29 +45,65 @@ def load_model(config: Any, dataset: datasets.Dataset, device: torch.device) -> 
     return model
 
 
+def curves(steps: list[Any]) -> dict[str, list[float]]:
+    """From `train.Step`s, one value per step. All but loss_ce end with L_VtT."""
+    cosines = [step.cosines for step in steps if step.cosines is not None]
+    return {
+        "loss_ce": [float(step.loss_ce) for step in steps],
+        "loss_vtt": [float(step.loss_vtt) for step in steps if step.loss_vtt is not None],
+        "c": [float(x.mean()) for x in cosines],
+        "share_projected": [float((x < 0).float().mean()) for x in cosines],
+    }
+
+
 def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Callable[..., Record]) -> Record:
     """The arguments are train.py's. Returns the summary."""
     team = TEAM.get()
     device = hardware.find_device(config.device, team.local_rank)
     scan = hardware.find_scan(device, config.scan)
-    with team.leader_first():  # so that one worker downloads, and makes the folder
-        dataset = datasets.named_by(config).for_episodes(config.ways, config.shots + config.queries)
-        identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
-        store = Results(asdict(config) | {"method": method.name}, identity, team)
-        where = hardware.describe(device, config.precision)
-        say(f"{method.name} with {config.model} on {where}; scan backend: {scan}; results: {store.folder}")
-        if pending := store.pending():
-            model = load_model(config, dataset, device)
+    with ExitStack() as stack:
+        with team.leader_first():  # so that one worker downloads, and makes the folder
+            dataset = datasets.named_by(config).for_episodes(config.ways, config.shots + config.queries)
+            flags = asdict(config) | {"method": method.name}
+            identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
+            if team.rank == 0:
+                stack.enter_context(locked(results.locate(flags, identity)[1]))
+            store = results.Results(flags, identity, team)
+            where = hardware.describe(device, config.precision)
+            say(
+                f"{method.name} with {config.model} on {where}; scan backend: {scan}; results: {store.folder}"
+            )
+            store.say_if_stored()
+            if not store.records:
+                dataset.check_fingerprinted()
+            if pending := store.pending():
+                model = load_model(config, dataset, device)
 
-    if pending:
-        learner = method.learner(model, config)
-        with Progress(len(store.share), config.steps, store.accuracies(store.share), device) as progress:
-            for index, following in zip_longest(pending, pending[1:]):
-                if following is not None and learner.parameters():  # untuned, a file is read once per run
-                    ahead = draw(dataset, config, following)
-                    learner.image_loader.prefetch(dataset.paths(ahead.support + ahead.query))
-                done = run_episode(method, learner, dataset, index, lambda step: progress.step(step.number))
-                store.append(done)
-                progress.episode(done["accuracy"])
-    precision = hardware.find_precision(device, config.precision)
-    return store.summarise(device, scan, precision, data=dataset.describe())
+        if pending:
+            learner = method.learner(model, config)
+            if learner.parameters():
+                stack.callback(learner.image_loader.cancel)
+            with Progress(len(store.share), config.steps, store.accuracies(store.share), device) as progress:
+                for index, following in zip_longest(pending, pending[1:]):
+                    if following is not None and learner.parameters():  # untuned, a file is read once per run
+                        ahead = draw(dataset, config, following)
+                        learner.image_loader.prefetch(dataset.paths(ahead.support + ahead.query))
+                    record_one(partial(run_episode, method, learner, dataset, index), store, progress)
+        precision = hardware.find_precision(device, config.precision)
+        return store.summarise(device, scan, precision, data=dataset.describe())
+
+
+def record_one(run_episode: Callable[..., Record], store: results.Results, progress: Progress) -> None:
+    steps = []
+
+    def on_step(step: Any) -> None:
+        steps.append(step)
+        progress.step(step.number)
+
+    try:
+        done = run_episode(on_step)
+    except ValueError as error:  # such as a broken image, which a later message may need to name
+        (store.folder / results.STOPPED).write_text(str(error), "utf-8", "backslashreplace")
+        raise
+    store.append(done | {"curves": curves(steps)} if store.config["curves"] and steps else done)
+    progress.episode(done["accuracy"])

@@ -1,5 +1,6 @@
 """What surrounds a training step: mixed precision, loss scaling, compiling and the check for divergence."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from harness import cpu, hardware
-from harness.learner import Learner, Support
+from harness.learner import Learner
 
 T = TypeVar("T")
 
@@ -26,6 +27,15 @@ def scaled_grad(scale: Tensor | float) -> Callable[..., list[Any]]:
         return [g if g is None else g.contiguous() for g in found]  # as a fused optimizer needs them
 
     return grad
+
+
+def call_auxiliary(auxiliary: nn.Module, image: Tensor, text: Tensor, labels: Tensor) -> Tensor:
+    """A loss gets the labels if it asks for them: by that name, or as a third argument with no default."""
+    asked = inspect.signature(getattr(auxiliary, "forward", auxiliary)).parameters
+    if "labels" in asked:
+        return auxiliary(image, text, labels=labels)
+    required = [x for x in asked.values() if x.default is x.empty and x.kind == x.POSITIONAL_OR_KEYWORD]
+    return auxiliary(image, text, labels) if len(required) == 3 else auxiliary(image, text)
 
 
 def compiled(function: Callable[..., T], device: torch.device) -> Callable[..., T]:
@@ -86,7 +96,8 @@ class Stepper:
         if device.type == "cpu" and not learner.config.compile:
             cpu.speed_up(learner.model)
 
-    def gradients(self, auxiliary: nn.Module | None, batch: Support) -> tuple[Any, ...]:
+    def gradients(self, auxiliary: nn.Module | None, support: Any, rows: Tensor) -> tuple[Any, ...]:
+        batch = support.take(rows)
         scale = self.scaler.scale(self.one)
         g_final, *values = self.compute(self.learner, auxiliary, batch, self.parameters, self.half, scale)
         loss_ce, loss_vtt, cosines = (

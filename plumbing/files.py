@@ -1,11 +1,17 @@
 """Files and folders that appear whole or not at all."""
 
+import sys
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 
 def filled(folder: Path) -> bool:
@@ -43,3 +49,22 @@ def unpack(archives: Sequence[Path], target: Path) -> None:
                     contents.extractall(folder)
             except (zipfile.BadZipFile, zlib.error) as error:
                 raise ValueError(f"{archive} is damaged ({error}): delete it and run again") from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out of `folder`. The system lets go when this one ends, however it ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("ab") as file:
+        try:
+            if sys.platform == "win32":
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise OSError(
+                f"{folder} is in use by another run: wait for it, or choose another --out"
+            ) from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        yield

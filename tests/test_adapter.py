@@ -43,9 +43,9 @@ def test_five_ways_to_the_same_logits(job, tiny_model, tmp_path, monkeypatch, tu
     images = [episodes.load_image(path, 32) for path in job["data"].rglob("*.png")]
     prompts, write, live = {c: f"a photo of a {c}." for c in ("blue", "green", "red")}, adapter.write, []
 
-    def watched(folder, model, *args):
+    def watched(folder, model, **more):
         live.append(predict.Classifier(model, prompts).logits(images))
-        write(folder, model, *args)
+        write(folder, model, **more)
 
     monkeypatch.setattr(adapter, "write", watched)
     train.main([*argv(job | {"model": tiny_model, "tune": tune, "lora_blocks": 2, "alpha": 5.5}), "--merge"])
@@ -75,7 +75,7 @@ def test_the_report_comes_in_order_and_agrees_with_predict(job, tmp_path, capsys
         {c: 100 * sum(c in one.probabilities for one in model.predict(val / c)) for c in ("blue", "red")}
         for model in (untuned, predict.Classifier.load(job["save"], device="cpu"))
     )
-    assert lines == [
+    assert [line for line in lines if not line.startswith("95% interval")] == [
         "blue: 4 image(s), 'a photo of a blue.'",
         "green: 2 image(s), 'a photo of a green.'",
         "red: 1 image(s), 'a photo of a red.'",
@@ -133,7 +133,7 @@ def test_an_adapter_is_replaced_only_when_asked_and_never_in_part(job, monkeypat
     (job["save"] / "labels.csv").touch()
     assert "holds labels.csv" in refusal(train.main, again)
     (job["save"] / "labels.csv").unlink()
-    for target in ("harness.adapter.save_file", "pathlib.Path.replace"):
+    for target in ("harness.adapter.save", "pathlib.Path.replace"):
         with monkeypatch.context() as patch:
             real = Path.replace
 
@@ -235,7 +235,12 @@ def test_a_class_list_applies_to_val_too(job, tmp_path, capsys):
     (tmp_path / "list.txt").write_text("red\nblue\n")
     train.main(argv(job | {"class_list": tmp_path / "list.txt", "val": job["data"]}))
     out, err = capsys.readouterr()
-    assert "green" not in out and "of 5 images" in out and "5 of --val's images are training images" in err
+    assert (
+        "green" not in out
+        and "held-out" not in out
+        and "of 5 images" in out
+        and "5 of --val's images are training images" in err
+    )
 
 
 def test_names_survive_an_output_that_is_not_utf_8(job, monkeypatch):

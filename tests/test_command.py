@@ -44,6 +44,7 @@ def test_records_summary_and_printed_line_agree(flags, capsys):
             "accuracy",
             "stop_step",
             "seconds",
+            "support_accuracy",
         ]
         assert all(Path(flags["data"], path).is_file() for path in record["support"] + record["query"])
         right = np.array(record["predictions"]) == [path.split("/")[0] for path in record["query"]]
@@ -155,6 +156,11 @@ def test_what_is_not_finite_is_never_scored(flags, tmp_path, method):
     [
         ({"ways": 1}, "--ways must be at least 2"),
         ({"episodes": 0}, "--episodes must be at least 1"),
+        ({"steps": 10**12}, "--steps must be at most 1,000,000"),
+        ({"rank": 10**9}, "--rank must be at most 4,096"),
+        ({"window": 10**20}, "--window must be at most"),
+        ({"episodes": 10**12}, "--episodes must be at most"),
+        ({"lr": 1e300}, "--lr must be at most"),
         ({"lr": 0}, "--lr must be above 0"),
         ({"lr": "nan"}, "--lr cannot be nan"),
         ({"dropout": 1}, "--dropout must be below 1"),

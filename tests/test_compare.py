@@ -7,13 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import scipy.stats
 import torch
 from safetensors.torch import load_file, save_file
 
 import backbones
 import train
 from conftest import examples, make_images, refusal
-from experiments import ablations, compare, maple, paper
+from experiments import ablations, compare, grid, maple, paper
 from harness import datasets, results
 
 EUROSAT = {"benchmark": "eurosat", "classes": 10, "images": 27_000}
@@ -26,7 +27,7 @@ def write(folder, accuracies, data=EUROSAT, kind=train.Config, name=None, **flag
     for index, accuracy in enumerate(accuracies):
         images = {"classes": ["a"], "support": [f"{config.seed}/{index}"], "query": []}
         store.append({"episode": index, "accuracy": accuracy, **images})
-    store.summarise(torch.device("cpu"), "torch", data=data)
+    store.summarise(torch.device("cpu"), "torch", "float32", data=data)
     return Path(folder)
 
 
@@ -99,3 +100,27 @@ def test_the_three_examples_run(tiny_clip, monkeypatch):
     assert backbones.load("my_checkpoint").vision.projection.bias.eq(1).all()
     record = json.loads(Path(data["summary"]["folder"], "episodes.jsonl").read_text())
     assert sorted(record["classes"]) == ["beagle", "great_dane"]
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 4, 11, 29, 98])
+def test_students_t_matches_scipy(freedom):
+    assert grid.student(freedom) == pytest.approx(scipy.stats.t.ppf(0.975, freedom), rel=1e-5)
+
+
+def test_methods_by_data_sets_by_hand(capsys):
+    # 50, 52, 54 have a deviation of 2, and t is 4.303: 4.303 * 2 / sqrt(3) = 4.97.
+    write("a", [50, 52, 54], method="lora"), write("b", [60, 62, 64], name="my_loss|50%")
+    write("c", [40], method="lora", shots=1), write("d", [30], shots=1, beta=3.0)
+    compare.main(["a", "b", "c", "--table", "markdown"])
+    assert capsys.readouterr().out.splitlines()[:4] == [
+        "| Method | eurosat, 5-way 5-shot | eurosat, 5-way 1-shot |",
+        "| --- | --- | --- |",
+        "| lora | 52.00 ± 4.97 | **40.00** |",
+        "| my\\_loss\\|50% | **62.00** ± 4.97 |  |",
+    ]
+    compare.main(["b", "d", "--table", "latex"])
+    assert capsys.readouterr().out.splitlines()[5:7] == [
+        r"my\_loss\textbar{}50\%, beta 7.0 & \textbf{62.00} $\pm$ 4.97 &  \\",
+        r"vtt, beta 3.0 &  & \textbf{30.00} \\",
+    ]
+    assert "would share a cell" in refusal(compare.main, ["a", "a", "--table", "latex"])

@@ -128,7 +128,8 @@ def test_the_next_episode_is_read_in_the_background(flags, monkeypatch):
     train.run(train.configure(**flags | {"episodes": 6}), method)
     records = results.read_records(Path(flags["out"])).values()
     drawn = [{Path(flags["data"], path) for path in x["support"] + x["query"]} for x in records]
-    assert sorted(here) == sorted(drawn[0] - drawn[1]) and len(ahead) == 5 * 18
+    fingerprinted = set(Path(flags["data"]).glob("*/0.png"))
+    assert set(here) == (drawn[0] - drawn[1]) | fingerprinted and len(ahead) == 5 * 18
     assert set(learners[0].image_loader.ahead) == drawn[4] | drawn[5]
 
 

@@ -109,7 +109,7 @@ def test_dropout_acts_in_every_step_and_on_no_query(flags):
     adapter.register_forward_hook(lambda layer, args, out: modes.append(layer.training))
     for index in range(2):
         train.run_episode(method, learner, dataset, index)
-    assert modes == ([True] * 4 + [False] * 2) * 2  # 4 steps, then 12 queries in batches of 6
+    assert modes == ([True] * 4 + [False] * 3) * 2  # 4 steps, then 12 queries and 6 support images
     assert tuned(flags)[2][-1].loss_ce != tuned(flags, dropout=0.0)[2][-1].loss_ce
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -136,7 +137,7 @@ class Dataset:
             raise ValueError(
                 f"an episode needs {ways} classes of {images} images, but {self.root} has {len(kept)}"
                 f"{': ' if kept else ''}{', '.join(kept)}. Check that --data holds one subfolder "
-                "a class, or lower --ways, --shots or --queries"
+                "per class, or lower --ways, --shots or --queries"
             )
         if stray := loose_images(self):
             say(f"left out, in no class folder: {len(stray):,} image(s), such as {self.root / stray[0]}")
@@ -152,6 +153,11 @@ class Dataset:
                 images.load(first, 8).tobytes() if images.PART.fullmatch(first.name) else first.read_bytes()
             )
         return digest.hexdigest()
+
+    def check_fingerprinted(self) -> None:
+        """A broken image in the fingerprint could not be repaired without changing the run's identity."""
+        for paths in self.classes.values():
+            images.load(self.root / paths[0], 8)
 
     def describe(self) -> dict[str, Any]:
         return {"benchmark": self.benchmark, "classes": len(self.classes), "images": self.size}
@@ -214,23 +220,45 @@ def read_benchmark(name: str, folder: Path) -> layouts.Classes:
     return classes
 
 
+def find_splits(classes: layouts.Classes) -> list[str]:
+    """The top folders that are splits: those that hold the same class folders, or failing that, by name."""
+    inner = {name: {path.split("/")[-2] for path in paths} - {name} for name, paths in classes.items()}
+    nested = {name: folders for name, folders in inner.items() if len(folders) > 1}
+    counts = Counter(folder for folders in nested.values() for folder in folders)
+    alike = [
+        name for name, folders in nested.items() if sum(counts[x] > 1 for x in folders) > len(folders) / 2
+    ]
+    if len(alike) > 1:
+        return alike
+    split = r"train(ing)?|val(id|idation)?|test(ing)?"
+    named = [name for name in classes if re.fullmatch(split, name.lower())]
+    if len(named) > 1 or (named and not any(classes[name] for name in classes if name not in named)):
+        return named
+    # One split with class folders beside one without labels, such as seg_train and seg_test
+    worded = [
+        name for name in classes if any(re.fullmatch(split, x) for x in re.split(r"[\W_]", name.lower()))
+    ]
+    return worded if len(worded) > 1 and nested.keys() & worded else []
+
+
 def load(
     data: str, data_root: str = "data", names: str | None = None, class_list: str | None = None
 ) -> Dataset:
     # A folder here that is called `dtd` is just a folder, unless here is --data-root.
     benchmark = data if data in MEMBERS and Path(data_root).resolve() == Path.cwd() else identify(data)
-    root = DEMO if data == "demo" else Path(data_root, data) if data == benchmark else Path(data)
+    if data == benchmark and Path(data).is_dir() and Path(data_root).resolve() != Path.cwd():
+        say(f"--data {data} is the set in {Path(data_root, data)}; for the folder here, pass ./{data}")
+    bundled = data == "demo" and not (Path(data).is_dir() and any(read_folders(Path(data)).values()))
+    root = DEMO if bundled else Path(data_root, data) if data == benchmark else Path(data)
     classes = read_benchmark(benchmark, root) if benchmark else read_folders(root)
     if not classes:
         raise ValueError(
             f"{root} has no class folders: put each class's images in a subfolder named after it"
         )
-    splits = [
-        name for name in classes if re.fullmatch(r"train(ing)?|val(id|idation)?|test(ing)?", name.lower())
-    ]
-    if len(splits) > 1 or (splits and not any(classes[name] for name in classes if name not in splits)):
+    if not benchmark and not class_list and (splits := find_splits(classes)):
         raise ValueError(
-            f"{root} holds splits ({', '.join(splits)}), not classes: pass one of them as --data"
+            f"{root} holds splits ({', '.join(splits)}), not classes: pass one of them as --data. "
+            "If they are classes after all, name them in a --class-list file"
         )
     for name, paths in classes.items():
         if re.search(r"[\ud800-\udfff]", name):  # how Python spells bytes that it could not decode

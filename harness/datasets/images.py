@@ -6,6 +6,7 @@ of the array, as a square grey image.
 
 import math
 import re
+import tempfile
 from collections import ChainMap
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -53,5 +54,34 @@ class Loader:
         self.ahead = ChainMap(futures, self.ahead.maps[0])  # two episodes' worth, never more
         pool.shutdown(wait=False)
 
+    def cancel(self) -> None:
+        """Or Python would read all that is queued before it exits."""
+        for futures in self.ahead.maps:
+            for future in futures.values():
+                future.cancel()
+
     def __call__(self, path: Path) -> Image.Image:
         return self.ahead[path].result() if path in self.ahead else load(path, self.size)
+
+
+class Store:
+    """`load` that decodes a file once, and keeps its pixels in a temporary file: 150 kB at size 224."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.offsets = size, dict[Path, int]()
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the store)
+
+    def __call__(self, path: Path) -> Image.Image:
+        if path not in self.offsets:
+            pixels = load(path, self.size).tobytes()
+            offset = self.file.seek(0, 2)
+            try:
+                self.file.write(pixels)
+                self.file.flush()
+            except OSError as error:
+                raise OSError(
+                    f"no room for the images in {tempfile.gettempdir()}; set TMPDIR: {error}"
+                ) from None
+            self.offsets[path] = offset
+        self.file.seek(self.offsets[path])
+        return Image.frombytes("RGB", (self.size, self.size), self.file.read(3 * self.size**2))

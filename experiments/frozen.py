@@ -1,0 +1,60 @@
+"""Zero-shot, the nearest class mean and the probe on the same episodes, with each image encoded once.
+
+    python -m experiments.frozen --data eurosat --model siglip2 --out runs/frozen
+
+It takes train.py's flags, and runs 1 and 5 shots.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+import probe
+import train
+from experiments import compare, grid
+from experiments.command import command, load
+from harness import cli, probing
+
+
+def zero_shot(learner: train.Learner, auxiliary: Any, support: Any, queries: Tensor) -> Tensor:
+    return probe.prior(queries, F.normalize(learner.encode_text().final))
+
+
+def nearest_mean(learner: train.Learner, auxiliary: Any, support: Any, queries: Tensor) -> Tensor:
+    """By cosine, on the final feature, which is the last part."""
+    sums = F.one_hot(support.image_labels).T.float() @ learner.encode_queries(support.paths)[:, -1]
+    return train.logits(queries[:, -1], sums)
+
+
+CLASSIFIERS: dict[str, Any] = {"zeroshot": zero_shot, "nearest-mean": nearest_mean, "probe": probing.classify}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command(train.Config, __doc__, argv) as config:
+        dataset, model = load(config)
+        learner, runs = probing.ProbeLearner(model, config), []
+        paths, start = (
+            dataset.for_episodes(config.ways, 1 + config.queries).labelled()[0],
+            time.perf_counter(),
+        )
+        for path in paths:
+            learner.frozen_image(path)
+        cli.answer(f"encoding {len(paths):,} images took {time.perf_counter() - start:.0f} s")
+        for shots in (1, 5):
+            for name, classifier in CLASSIFIERS.items():
+                out = config.out and str(Path(config.out, f"{name}-{shots}shot"))
+                learner.config = replace(config, shots=shots, out=out)
+                method = train.Method(name, lambda *_: learner, None, classifier)
+                runs.append(compare.Run(Path(train.run(learner.config, method)["folder"])))
+            seconds = sum(record["seconds"] for record in runs[-1].records.values())
+            cli.answer(f"the probe's {shots}-shot episodes took {seconds:.0f} s more")
+        cli.answer(grid.table(runs, "markdown"))
+
+
+if __name__ == "__main__":
+    main()
