@@ -3,7 +3,8 @@
     g_final, cosines = project(g_ce, g_comb)    # lists with one gradient per tuned tensor
     if rule.update(float(cosines.mean())): ...  # from now on, train on L_ce alone
 
-`project_tensor` and `StopRule.update` are the paper's equations. The rest gives the same results faster.
+`project_tensor` and `StopRule.update` are the paper's equations as printed. Training calls `project` and
+`StopRule.observe`, which are faster. `project` also holds for gradients so small that their norm underflows.
 """
 
 import math
@@ -37,7 +38,7 @@ class StopRule:
     def update(self, c: float) -> bool:
         if not self.stopped and math.isfinite(c):  # a step that overflowed in float16 says nothing
             self.queue.append(c)  # Eq. 18
-            mean = sum(self.queue) / len(self.queue)  # Eq. 19
+            mean = sum(self.queue) / len(self.queue)  # Eq. 19, over lambda values where it prints lambda + 1
             self.stopped = mean < 0  # Eq. 20
         return self.stopped
 
@@ -45,7 +46,7 @@ class StopRule:
         """`update` for a C on a GPU, where reading it stalls. C is read only when the rule could stop."""
         self.unread.append(c)
         lowest = -1 - 1e-3  # that a cosine can be, with room for rounding
-        worst_case = [*self.queue] + [lowest] * len(self.unread)
+        worst_case = [*self.queue] + [lowest] * len(self.unread)  # as if every unread C were -1
         if sum(worst_case[-self.window :]) < 0:
             for value in torch.stack(self.unread).tolist():
                 self.update(value)

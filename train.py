@@ -8,6 +8,7 @@
 
 Run a command again to resume it, or with more --episodes to extend it.
 To read the method, start at `gradients` (one step), then `fit` (the loop) and `run_episode`.
+Eq. 3 and 4 belong to the paper's analysis, not to the method: see experiments/text_layers.py.
 """
 
 import random
@@ -76,7 +77,7 @@ class Config:
     out: str | None = flag(None, "the results' folder (default: runs/, then the settings)", path=True)
     device: str = flag("auto", "cpu, cuda, cuda:1, ...")
     scan: str = flag("auto", "the scan's backend", choices=("auto", "triton", "torch"))
-    compile: bool = flag(False, "compile the step, once a run; on a GPU, with CUDA graphs")
+    compile: bool = flag(False, "compile the step, once per run; on a GPU, with CUDA graphs")
     # These come last, so that positional arguments keep their places
     tune: str = flag("vision", "the towers that get LoRA (Table 9)", choices=("vision", "text", "both"))
     class_list: str | None = flag(None, "a file with one class per line: use only those", path=True)
@@ -162,7 +163,7 @@ def accuracy(scores: Tensor, labels: Tensor) -> float:
 
 
 def nearest_text(learner: Learner, auxiliary: nn.Module | None, support: Any, queries: Tensor) -> Tensor:
-    """Eq. 1 alone: the VtT module has no part in inference."""
+    """Eq. 1 alone: the VtT module and the support are there for other classifiers."""
     return logits(queries, learner.encode_text().final)
 
 
@@ -201,12 +202,15 @@ def gradients(
     half: torch.dtype | None = None,
     scale: Tensor | float = 1.0,
 ) -> Gradients:
-    """One step, up to the update. `parameters` are the learner's, then the auxiliary module's."""
+    """One step, up to the update, on a batch of views: augmented support images.
+
+    `parameters` are LoRA's tensors, then the VtT module's. `auxiliary` is that module, or another loss.
+    """
     grad = scaled_grad(scale)  # torch.autograd.grad; `half` and `scale` do nothing in float32
     with compute_in(half, learner.model.device):
         image = learner.encode_image(batch.views, layers=auxiliary is not None)  # f, and f^1 ... f^l
         text = learner.encode_text()  # t, and t^1 ... t^l, for each class
-        if auxiliary is not None:
+        if auxiliary is not None:  # calls auxiliary(image layers, text layers); VtT takes no labels
             loss_vtt = call_auxiliary(
                 auxiliary, image.layers, text.layers[batch.labels], batch.labels
             )  # Eq. 5-14
@@ -218,7 +222,7 @@ def gradients(
     if not learner.config.dgso:
         return Gradients(grad(loss_comb, parameters), loss_ce.detach(), loss_vtt.detach())
 
-    tuned = learner.tuned()
+    tuned = learner.tuned()  # LoRA's tensors
     g_ce = grad(loss_ce, tuned, retain_graph=True)
     g_comb = grad(loss_comb, parameters)
     g_final, cosines = dgso.project(g_ce, g_comb[: len(tuned)])  # Eq. 16, 17
@@ -248,18 +252,18 @@ def fit(
         optimizer.add_param_group({"params": list(auxiliary.parameters()), "lr": config.fusion_lr})
     # As in the authors' release, the cosine spans 8 times the steps taken, so the rates hardly fall.
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * config.steps, eta_min=1e-6)
-    stepper = new_stepper(gradients, learner, optimizer)  # adds mixed precision, --compile and checks
+    stepper = new_stepper(gradients, learner, optimizer)  # `gradients` above, with precision and --compile
     rule = dgso.StopRule(config.window)
     stop_step = None
     batches = episodes.batches(len(support.labels), config.batch_size, config.steps, rng)
 
     learner.model.train()
     for number, rows in enumerate(batches.to(learner.model.device), 1):
-        g_final, loss_ce, loss_vtt, cosines = stepper.gradients(auxiliary, support, rows)
+        g_final, loss_ce, loss_vtt, cosines = stepper.gradients(auxiliary, support, rows)  # that batch
         stepper.update(g_final)  # optimizer.step(), with G_final as the gradient
         schedule.step()
         if config.stop and cosines is not None and rule.observe(cosines.mean()):  # Eq. 18, 19
-            auxiliary = None  # Eq. 20: L_ce alone from now on
+            auxiliary = None  # Eq. 20: L_ce alone, from the next step on
             stop_step = number
         if on_step:
             on_step(Step(number, loss_ce, loss_vtt, cosines))
@@ -271,7 +275,7 @@ def begin(method: Method, learner: Learner, prompts: list[str], seed: int) -> nn
     """Reset the learner for these classes, and return a new auxiliary loss."""
     torch.manual_seed(seed)
     auxiliary = None
-    if method.auxiliary:
+    if method.auxiliary:  # `reuse` moves it to the device
         auxiliary = reuse(method.auxiliary(learner.model, learner.config), learner, method.name)
     torch.manual_seed(seed + 1)  # so that LoRA starts and drops out alike with or without an auxiliary loss
     learner.reset(prompts)

@@ -94,7 +94,7 @@ class Fusion(nn.Module):
         self.m1 = nn.Sequential(
             nn.Linear(width, width), nn.LayerNorm(width), nn.LeakyReLU(0.1), nn.Linear(width, width)
         )
-        self.m2 = nn.Linear(width, width)
+        self.m2 = nn.Linear(width, width)  # Eq. 6's "MLP" is one layer, as in the release
         self.positions = nn.Parameter(0.02 * torch.randn(2 * depth, width))
         self.ssm = nn.Sequential(*(MambaBlock(width, backend=backend) for _ in range(2)))
 

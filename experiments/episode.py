@@ -44,6 +44,8 @@ def stored_config(folder: Path, given: dict[str, Any]) -> Config:
         raise ValueError(
             f"{folder} is a run of {flags.get('method')}, and only train.py's methods can be replayed"
         )
+    if not {"data", "model"} <= flags.keys() | given.keys():
+        raise ValueError(f"{folder} does not say where its data and model are: pass --data and --model")
     if unknown := flags.keys() - {item.name for item in fields(Config)}:
         raise ValueError(
             f"{folder} has the setting {min(unknown)}, which train.py lacks, so it cannot be replayed"

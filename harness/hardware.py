@@ -58,12 +58,13 @@ def find_precision(device: torch.device, precision: str = "auto") -> str:
     return "bfloat16" if device.type == "cpu" and cpu.has_bfloat16() else "float32"
 
 
-def half_type(device: torch.device, precision: str = "auto") -> torch.dtype | None:
-    """The type that the towers compute in, or None for float32."""
+def half_type(device: torch.device, precision: str | None = None) -> torch.dtype | None:
+    """The type that the towers compute in, or None for float32. With no `precision`, only a GPU has one."""
+    precision = precision or ("auto" if device.type == "cuda" else "float32")
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(find_precision(device, precision))
 
 
-def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:
+def autocast(device: torch.device, precision: str | None = None) -> torch.autocast:
     half = half_type(device, precision)
     return torch.autocast("cpu" if device.type == "meta" else device.type, half, enabled=half is not None)
 

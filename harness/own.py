@@ -81,7 +81,6 @@ class Job:
         say(f"{method.name} with {config.model} on {where}; scan backend: {scan}; adapter: {folder}")
         sha256 = backbones.weights_hash(config.model)  # now, since the file may change during the fit
         self.model = load_model(config, self.dataset, device)
-        self.card = adapter.new_card(self.model, sha256, config, method.name, self.dataset.names)
         if merge:
             export.their_config(self.model)  # refuses a model that transformers has no class for
         if self.model.image_size != self.images.size:
@@ -90,6 +89,7 @@ class Job:
                 self.images(path)
         self.learner: Learner = method.learner(self.model, config)
         self.learner.image_loader = self.images
+        self.card = adapter.new_card(self.model, sha256, config, method.name, self.dataset.names)
         self.status = Progress(None, config.steps, [], device)
         self.misplaced = ""
 
@@ -184,7 +184,7 @@ class Job:
             found = report.show("cross-validated", scored, predicted, untuned, change, distinct)
             figures |= {f"cv_{key}": value for key, value in found.items()}
         if few := [name for i, name in enumerate(dataset.classes) if not held[labels == i].any()]:
-            answer(f"too few images to estimate, with only one that is distinct: {', '.join(few)}")
+            answer(f"too few images to estimate, so these classes are not scored: {', '.join(few)}")
         if not held.any():
             answer("so there is no estimate of the accuracy, and the probabilities are not calibrated")
         if self.held_out:

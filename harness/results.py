@@ -154,7 +154,9 @@ class Results:
     Each worker of a team owns every so-many-th episode, skips those in any file, and appends to its own.
     """
 
-    def __init__(self, config: dict[str, Any], identity: dict[str, Any], team: Team = ALONE) -> None:
+    def __init__(
+        self, config: dict[str, Any], identity: dict[str, Any], team: Team = ALONE, **sources: Any
+    ) -> None:
         settings, folder = locate(config, identity)
         self.config, self.settings, self.episodes = config, settings, config["episodes"]
         self.folder, self.team, self.share = folder, team, range(team.rank, self.episodes, team.size)
@@ -168,7 +170,7 @@ class Results:
         else:  # nothing to mix with, so a run that failed at once can be retried with other settings
             if (folder / "settings.json").exists() or (folder / "summary.json").exists():
                 read_settings(folder)  # refuses to overwrite another program's files
-            sources = {key: config[key] for key in SOURCES if key in config}
+            sources = {key: config[key] for key in SOURCES if key in config} | sources
             write_json(folder / "settings.json", {"format": FORMAT, "settings": settings, "sources": sources})
         for stray in sorted(set(folder.glob("episodes*.jsonl")) - set(record_files(folder))):
             say(f"{stray} is no part of the run, and is not read")
@@ -222,7 +224,7 @@ class Results:
         ]
         figures["unfit_episodes"] = sum(x < 100 for x in fits) if fits else None
         if figures["unfit_episodes"]:
-            say(f"{figures['unfit_episodes']} of {len(fits)} episodes did not fit: they miss a support image")
+            say(f"{figures['unfit_episodes']} of {len(fits)} episodes misclassify a support image")
         summary = {"format": FORMAT, **figures, "config": self.config, **machine, **more}
         if self.team.rank == 0:
             write_json(file, summary)

@@ -61,6 +61,7 @@ def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Cal
     team = TEAM.get()
     device = hardware.find_device(config.device, team.local_rank)
     scan = hardware.find_scan(device, config.scan)
+    precision = hardware.find_precision(device, config.precision)
     with ExitStack() as stack:
         with team.leader_first():  # so that one worker downloads, and makes the folder
             dataset = datasets.named_by(config).for_episodes(config.ways, config.shots + config.queries)
@@ -68,7 +69,7 @@ def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Cal
             identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
             if team.rank == 0:
                 stack.enter_context(locked(results.locate(flags, identity)[1]))
-            store = results.Results(flags, identity, team)
+            store = results.Results(flags, identity, team, precision=precision)
             where = hardware.describe(device, config.precision)
             say(
                 f"{method.name} with {config.model} on {where}; scan backend: {scan}; results: {store.folder}"
@@ -89,7 +90,6 @@ def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Cal
                         ahead = draw(dataset, config, following)
                         learner.image_loader.prefetch(dataset.paths(ahead.support + ahead.query))
                     record_one(partial(run_episode, method, learner, dataset, index), store, progress)
-        precision = hardware.find_precision(device, config.precision)
         return store.summarise(device, scan, precision, data=dataset.describe())
 
 

@@ -105,7 +105,10 @@ def test_vtt_tunes_pe_core_and_its_adapter_reloads(flags, pe_core, tmp_path):
     assert [[*one.probabilities] for one in found] == [["blue"], ["blue"], ["red"], ["red"]]
 
 
-def test_a_resnet_runs_zero_shot_and_refuses_tuning(flags, resnet, server):
+def test_a_resnet_runs_zero_shot_and_refuses_tuning(flags, resnet, server, tmp_path):
+    for method in ("lora", "probe"):
+        saving = flags | {"model": resnet[0], "method": method, "save": tmp_path / "kept"}
+        assert "pass --method zeroshot" in refusal(train.main, argv(saving))
     assert "pass --method zeroshot" in refusal(train.main, argv(flags | {"model": resnet[0]}))
     assert "pass --method zeroshot" in refusal(train.main, argv(flags | {"model": "clip-rn101"}))
     assert not server.requests

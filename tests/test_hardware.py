@@ -30,9 +30,9 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 )
 def test_a_cpu_takes_bfloat16_only_in_hardware(monkeypatch, features, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
-    with train.autocast(CPU):
+    with train.autocast(CPU, "auto"):
         assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == expected
-    assert train.half_type(CPU, "float32") is None
+    assert train.half_type(CPU, "float32") is train.half_type(CPU) is None
     assert ("emulate" in hardware.describe(CPU, "bfloat16")) == (expected == torch.float32)
 
 
@@ -52,6 +52,7 @@ def test_the_precision_is_said_and_recorded_but_not_compared(flags, monkeypatch,
         train.main(argv(flags | {"precision": precision, "episodes": episodes}))
         summary = json.loads(Path(flags["out"], "summary.json").read_text())
         assert (summary["precision"], summary["episodes"]) == (recorded, episodes)
+    assert json.loads(Path(flags["out"], "settings.json").read_text())["sources"]["precision"] == "bfloat16"
     assert capsys.readouterr().err.count("on cpu in bfloat16;") == 1
 
 

@@ -13,7 +13,7 @@ import scipy.stats
 import torch
 import torch.nn.functional as F
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.testing import assert_close
 
 import backbones
@@ -103,6 +103,13 @@ def test_a_copy_is_found_after_resizing_and_saving_again():
     assert found.tolist() == [*range(40), 3, 7]
 
 
+def test_a_scratch_seen_by_a_fixed_camera_makes_no_copy():
+    part = episodes.load_image(min((DEMO / "bag").iterdir()), 224)
+    scratched = ImageOps.invert(part).crop((100, 100, 130, 103))
+    (other := part.copy()).paste(scratched, (100, 100))
+    assert copies.groups([*map(copies.thumbnail, [part, other, part])]).tolist() == [0, 1, 0]
+
+
 @pytest.mark.parametrize("right, count", [(0, 5), (43, 50), (25, 25)])
 def test_the_interval_matches_scipy(right, count):
     expected = scipy.stats.binomtest(right, count).proportion_ci(method="wilson")
@@ -169,7 +176,7 @@ def test_a_saved_probe_reports_labels_and_flags(job, tmp_path, capsys):
     train.main(argv(job))
     out = capsys.readouterr().out
     assert f"  {wrong}: blue, taken for red\n" in out and "  blue taken for red: 2 of 10\n" in out
-    assert "-> 80.00% of 10\n" in out and "-> 92.00% of 25 images\n" in out and "distinct: yellow" in out
+    assert "-> 80.00% of 10\n" in out and "-> 92.00% of 25 images\n" in out and "not scored: yellow" in out
 
     shutil.rmtree(job["data"] / "yellow")  # an image with no neighbour widens what counts as familiar
     train.main([*argv(job), "--overwrite"])

@@ -78,7 +78,7 @@ def keep(dataset: Dataset, wanted: list[bool]) -> Dataset:
 
 def without_copies(val: Dataset, thumbnails: list[Tensor], training: list[Tensor]) -> tuple[Dataset, str]:
     """The images to score, and what to call them."""
-    new = (copies.first_copies(thumbnails, training) < 0).tolist()
+    new = [index < 0 for index in copies.first_copies(thumbnails, training)]
     if not all(new):
         example = val.labelled()[0][new.index(False)]
         say(
