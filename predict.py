@@ -171,12 +171,8 @@ class ProbeClassifier(Classifier):
 
     def label(self, images: dict[Path, Image], top: int) -> list[Any]:
         parts = self.parts(list(images.values()))
-        rows = zip(
-            images,
-            self.ranked(finite(self.kept.logits(parts)), top),
-            self.kept.unfamiliar(parts).tolist(),
-            strict=True,
-        )
+        ranked = self.ranked(finite(self.kept.logits(parts)), top)
+        rows = zip(images, ranked, self.kept.unfamiliar(parts).tolist(), strict=True)
         return [ProbePrediction(path, row, None, unfamiliar) for path, row, unfamiliar in rows]
 
     def failure(self, path: Path, error: str) -> Any:

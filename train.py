@@ -210,10 +210,9 @@ def gradients(
     with compute_in(half, learner.model.device):
         image = learner.encode_image(batch.views, layers=auxiliary is not None)  # f, and f^1 ... f^l
         text = learner.encode_text()  # t, and t^1 ... t^l, for each class
-        if auxiliary is not None:  # calls auxiliary(image layers, text layers); VtT takes no labels
-            loss_vtt = call_auxiliary(
-                auxiliary, image.layers, text.layers[batch.labels], batch.labels
-            )  # Eq. 5-14
+        if auxiliary is not None:  # this is auxiliary(image.layers, true_class); VtT takes no labels
+            true_class = text.layers[batch.labels]
+            loss_vtt = call_auxiliary(auxiliary, image.layers, true_class, batch.labels)  # Eq. 5-14
     loss_ce = F.cross_entropy(logits(image.final, text.final), batch.labels)  # Eq. 1, 2
     if auxiliary is None:  # plain LoRA, or Eq. 20 after the stop
         return Gradients(grad(loss_ce, parameters), loss_ce.detach())

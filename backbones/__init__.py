@@ -22,6 +22,9 @@ FAMILIES: dict[str, Callable[[Path, str | None, Path], clip.CLIP]] = {
     "visual.trunk.attn_pool.latent": pe_core.load,
     "visual.attnpool.c_proj.weight": resnet.load,
 }
+PREFIXED = re.compile(
+    r"(.+\.)(visual\.(conv1\.weight|trunk\.pos_embed)|vision_model\.post_layernorm\.weight)"
+)
 RESNETS = ("clip-rn50", "clip-rn101")
 NOT_TUNABLE = "a ResNet has no attention blocks to tune: pass --method zeroshot, or choose a ViT"
 
@@ -154,11 +157,7 @@ def check_layout(weights: Path) -> None:
     """Name the kinds of file that look like one of ours, and are not."""
     with suppress(SafetensorError), safe_open(weights, "pt") as file:  # clip.load names a damaged file
         for key in file.keys():  # noqa: SIM118
-            wrapped = re.fullmatch(
-                r"(.+\.)(visual\.conv1\.weight|visual\.trunk\.pos_embed|vision_model\.post_layernorm\.weight)",
-                key,
-            )
-            if wrapped:
+            if wrapped := PREFIXED.fullmatch(key):
                 raise ValueError(
                     f"the keys in {weights} have the prefix {wrapped[1]!r}: save them without it"
                 )
@@ -193,9 +192,7 @@ def load(model: str, activation: str | None = None) -> clip.CLIP:
         config.apply(
             weights.parent, built, open_clip=not has_tensor(weights, "text_model.final_layer_norm.weight")
         )
-    for tensor in (
-        *built.parameters(),
-        *built.buffers(),
-    ):  # they are mapped from a file that may be overwritten
+    # The tensors are mapped from a file that its owner may overwrite while we run.
+    for tensor in (*built.parameters(), *built.buffers()):
         tensor.data = tensor.data.clone()
     return built

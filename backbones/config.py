@@ -132,18 +132,17 @@ def three(value: Any) -> tuple[float, ...]:
 def statistics(folder: Path, family: type[clip.CLIP]) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and deviation for pixels in 0 to 1: as either library's files state them, or the family's."""
     stated = read(folder / "open_clip_config.json").get("preprocess_cfg") or {}
-    processor = read(folder / "processor_config.json").get("image_processor") or read(
-        folder / "preprocessor_config.json"
-    )
+    processor = read(folder / "processor_config.json").get("image_processor")
+    processor = processor or read(folder / "preprocessor_config.json")
     mean = three(stated.get("mean", processor.get("image_mean", family.mean)))
     std = three(stated.get("std", processor.get("image_std", family.std)))
     if not stated:
         check_settings(folder, processor)
         scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
         mean, std = (mean, std) if processor.get("do_normalize", True) else (three(0), three(1))
-        if min(*std, scale) <= 0:
-            refuse(folder, "image_std or rescale_factor", min(*std, scale))
         mean, std = (tuple(x / scale for x in values) for values in (mean, std))
+    if not all(x > 0 for x in std):
+        refuse(folder, "the deviation (std or image_std)", std)
     usual = all(abs(a - b) < 1e-6 for a, b in zip(mean + std, family.mean + family.std, strict=True))
     return (family.mean, family.std) if usual else (mean, std)
 
@@ -157,9 +156,8 @@ def apply(folder: Path, model: clip.CLIP, open_clip: bool) -> None:
     if open_clip:
         config = read(own)
         check_settings(own, config)
-        width, size = PE_CORES.get(
-            config.get("model_cfg", config).get("vision_cfg", {}).get("timm_model_name"), (0, 0)
-        )
+        timm_name = config.get("model_cfg", config).get("vision_cfg", {}).get("timm_model_name")
+        width, size = PE_CORES.get(timm_name, (0, 0))
         if width and width == model.vision.shape.width and size != model.image_size:
             refuse(own, "image_size", model.image_size)
     else:

@@ -65,10 +65,10 @@ def check_replay(folder: Path, config: Config, dataset: Dataset) -> Dataset:
 
 
 def curves(steps: list[train.Step], window: int) -> dict[str, list[float]]:
-    c = (found := runner.curves(steps))["c"]
-    return found | {
-        "c_windowed": [fmean(c[max(0, end - window) : end]) for end in range(1, len(c) + 1)]
-    }  # Eq. 19
+    found = runner.curves(steps)
+    c = found["c"]
+    windowed = [fmean(c[max(0, end - window) : end]) for end in range(1, len(c) + 1)]  # Eq. 19
+    return found | {"c_windowed": windowed}
 
 
 def draw(figure: "Figure", numbers: dict[str, Any]) -> None:

@@ -38,10 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command(train.Config, __doc__, argv) as config:
         dataset, model = load(config)
         learner, runs = probing.ProbeLearner(model, config), []
-        paths, start = (
-            dataset.for_episodes(config.ways, 1 + config.queries).labelled()[0],
-            time.perf_counter(),
-        )
+        paths = dataset.for_episodes(config.ways, 1 + config.queries).labelled()[0]
+        start = time.perf_counter()
         for path in paths:
             learner.frozen_image(path)
         cli.answer(f"encoding {len(paths):,} images took {time.perf_counter() - start:.0f} s")

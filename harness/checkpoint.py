@@ -71,9 +71,8 @@ class Resumable(Stepper):
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         self.generator.set_state(tensors["generator"])
         self.scaler.load_state_dict(self.checkpoint.notes["scaler"])
-        warnings.filterwarnings(
-            "ignore", "Detected call of `lr_scheduler.step"
-        )  # the replay steps no optimizer
+        # The saved steps move the schedule and not the optimizer, which PyTorch would warn of.
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
 
     def gradients(self, auxiliary: nn.Module | None, support: Any, rows: Tensor) -> tuple[Any, ...]:
         self.number += 1

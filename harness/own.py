@@ -58,13 +58,8 @@ class Job:
     def __init__(
         self, config: Any, method: Any, folder: Path, val: str | None, merge: bool, overwrite: bool
     ) -> None:
-        self.config, self.method, self.folder, self.merge, self.overwrite = (
-            config,
-            method,
-            folder,
-            merge,
-            overwrite,
-        )
+        self.config, self.method, self.folder = config, method, folder
+        self.merge, self.overwrite = merge, overwrite
         self.is_probe = method.classifier is probing.classify
         if method.name == "zeroshot":
             raise ValueError("--method zeroshot tunes nothing to save: use predict.py --classes")
@@ -160,22 +155,19 @@ class Job:
     # ---- The probe ----
 
     def fit_probe(self) -> dict[str, Any]:
-        dataset, groups = self.dataset, copies.groups(self.thumbnails)
-        x, labels = self.each_batch(dataset, lambda parts: parts), torch.tensor(dataset.labelled()[1])
-        kept, scores, held = saved_probe.fit(
-            x, labels, self.learner.encode_text().final.cpu(), groups, self.config.seed
-        )
+        dataset, change = self.dataset, ", zero-shot -> probe"
+        groups = copies.groups(self.thumbnails)
+        x = self.each_batch(dataset, lambda parts: parts)
+        labels = torch.tensor(dataset.labelled()[1])
+        text = self.learner.encode_text().final.cpu()
+        kept, scores, held = saved_probe.fit(x, labels, text, groups, self.config.seed)
         self.write(partial(saved_probe.write, kept=kept, card=self.card))
 
-        def both(parts: Tensor) -> Tensor:  # the probe's labels, and zero-shot's
-            return torch.stack(
-                [kept.logits(parts.cpu()), probe.prior(parts.cpu(), kept.fitted.text)], 1
-            ).argmax(2)
+        def both(parts: Tensor) -> Tensor:  # (images, 2): the probe's labels, and zero-shot's
+            parts = parts.cpu()
+            return torch.stack([kept.logits(parts), probe.prior(parts, kept.fitted.text)], 1).argmax(2)
 
-        figures, change = (
-            {"train_accuracy": report.accuracy(dataset, both(x)[:, 0].tolist())},
-            ", zero-shot -> probe",
-        )
+        figures = {"train_accuracy": report.accuracy(dataset, both(x)[:, 0].tolist())}
         if repeated := len(groups) - len(groups.unique()):
             answer(f"{repeated:,} image(s) are copies of others; copies are held out together")
         if held.any():
@@ -198,11 +190,8 @@ class Job:
     def labels(self, dataset: Dataset) -> list[int]:
         """By Eq. 1."""
         text = F.normalize(self.learner.encode_text().final.float(), dim=1)
-        if (
-            not (cosines := self.each_batch(dataset, lambda image: F.normalize(image, dim=1) @ text.T))
-            .isfinite()
-            .all()
-        ):
+        cosines = self.each_batch(dataset, lambda image: F.normalize(image, dim=1) @ text.T)
+        if not cosines.isfinite().all():
             raise FloatingPointError("the scores are not finite; check the weights, or lower --lr")
         return cosines.argmax(1).tolist()
 
@@ -217,13 +206,7 @@ class Job:
 
     def checkpoint(self, auxiliary: torch.nn.Module | None) -> Checkpoint:
         settings = {k: v for k, v in asdict(self.config).items() if k not in results.NOT_SETTINGS}
-        described = [
-            settings,
-            asdict(self.card),
-            self.dataset.classes,
-            self.model.device.type,
-            repr(auxiliary),
-        ]
+        described = [settings, asdict(self.card), self.dataset.classes, self.model.device.type, auxiliary]
         identity = hashlib.sha256(json.dumps(described, default=str).encode())
         identity.update(torch.stack(self.thumbnails).numpy().tobytes())
         folder = self.folder.resolve()
@@ -243,17 +226,10 @@ class Job:
         with tempfile.TemporaryFile(dir=self.folder.resolve().parent) as room:  # held free for the adapter
             room.write(bytes(sum(p.nbytes for p in tuned) + 2**20))
             room.flush()
-            fit(
-                self.learner,
-                auxiliary,
-                self.support(rng),
-                rng,
-                on_step,
-                partial(Resumable, checkpoint, auxiliary),
-            )
-        self.labels(
-            own.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
-        )  # refuses a diverged fit
+            stepper = partial(Resumable, checkpoint, auxiliary)
+            fit(self.learner, auxiliary, self.support(rng), rng, on_step, stepper)
+        first_image = own.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
+        self.labels(first_image)  # so that a fit which diverged is never written
         self.write(partial(adapter.write, model=self.model, config=self.config, card=self.card))
         checkpoint.file.unlink(missing_ok=True)
 

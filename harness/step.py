@@ -100,9 +100,8 @@ class Stepper:
         batch = support.take(rows)
         scale = self.scaler.scale(self.one)
         g_final, *values = self.compute(self.learner, auxiliary, batch, self.parameters, self.half, scale)
-        loss_ce, loss_vtt, cosines = (
-            x if x is None else x.clone() for x in values
-        )  # a CUDA graph reuses them
+        # Copies, since a CUDA graph overwrites its outputs.
+        loss_ce, loss_vtt, cosines = (x if x is None else x.clone() for x in values)
         self.losses.append(loss_ce if loss_vtt is None else loss_ce + loss_vtt)
         if len(self.losses) % 25 == 0 or len(self.losses) == self.learner.config.steps:
             check_finite(self.losses)  # not every step, since reading a loss stalls a GPU

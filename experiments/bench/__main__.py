@@ -40,15 +40,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 models, args.compile = models[:1], True
             if args.what in ("step", "gpu"):
                 for model in models:
-                    step.compare(
-                        model,
-                        device,
-                        args.batch_size,
-                        args.rounds,
-                        args.compile,
-                        args.precision,
-                        args.against,
-                    )
+                    options = args.compile, args.precision, args.against
+                    step.compare(model, device, args.batch_size, args.rounds, *options)
             if args.what == "precision":
                 precision.compare(args.model or "siglip2", device, args.batch_size)
             if args.what in ("growth", "gpu"):
