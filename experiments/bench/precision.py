@@ -1,18 +1,36 @@
 """Whether bfloat16 gives float32's step: real weights, the demo's images, and LoRA after a few steps."""
 
 import random
+from contextlib import nullcontext
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import backbones
 import train
-from harness import datasets
+from harness import cpu, datasets
 from harness.cli import answer
 
 WARM_UP = 3  # steps in float32; before them B is zero, and no A has a gradient
+
+
+class Simulated(TorchDispatchMode):
+    """For a CPU that would emulate bfloat16 for many minutes. As in hardware, a product takes bfloat16,
+    adds in float32 and rounds its result. Unlike in hardware, attention's inner weights are not rounded."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__
+        product = name in ("mm", "addmm", "bmm") or "flash_attention" in name
+        if not product or args[0].dtype != torch.bfloat16:
+            return op(*args, **kwargs or {})
+        out = op(*tree_map_only(Tensor, Tensor.float, args), **kwargs or {})
+        if name.endswith("attention_for_cpu"):  # its second result is always float32
+            return out[0].bfloat16(), out[1]
+        return tree_map_only(Tensor, Tensor.bfloat16, out)
 
 
 class Outcome(NamedTuple):
@@ -39,7 +57,8 @@ def both(model: str, device: torch.device, batch_size: int) -> list[Outcome]:
     batch = support.take(torch.randperm(len(support.labels))[:batch_size])
     parameters, outcomes = [*learner.parameters(), *module.parameters()], []
     for half in (None, torch.bfloat16):
-        g, *losses, cosines = cast(Any, train.gradients(learner, module, batch, parameters, half))
+        with Simulated() if half and device.type == "cpu" and not cpu.has_bfloat16() else nullcontext():
+            g, *losses, cosines = cast(Any, train.gradients(learner, module, batch, parameters, half))
         flat = [x.flatten() for x in g]
         outcomes.append(
             Outcome(losses, cosines, torch.cat(flat[: len(cosines)]), torch.cat(flat[len(cosines) :]))
