@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 import clip
 from backbones import config, pe_core, resnet, siglip2
@@ -165,6 +166,12 @@ def check_layout(weights: Path) -> None:
                 raise ValueError(f"{weights} is a NaFlex model: take a SigLIP 2 of fixed resolution instead")
 
 
+def unmapped(tensor: Tensor) -> Tensor:
+    """A copy that outlives changes to the file. It keeps its alignment, which affects how products round."""
+    offset = tensor.data_ptr() % 64 // tensor.element_size()
+    return tensor.new_empty(offset + tensor.numel())[offset:].view(tensor.shape).copy_(tensor)
+
+
 def build(model: str, activation: str | None = None) -> clip.CLIP:
     """`load`, without checking the files beside local weights."""
     named = MODELS.get(model)
@@ -192,7 +199,6 @@ def load(model: str, activation: str | None = None) -> clip.CLIP:
         config.apply(
             weights.parent, built, open_clip=not has_tensor(weights, "text_model.final_layer_norm.weight")
         )
-    # The tensors are mapped from a file that its owner may overwrite while we run.
     for tensor in (*built.parameters(), *built.buffers()):
-        tensor.data = tensor.data.clone()
+        tensor.data = unmapped(tensor.data)
     return built

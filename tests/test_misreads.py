@@ -94,6 +94,12 @@ def test_the_preprocessors_statistics_are_honoured(folder, tiny_clip, options):
     assert (backbones.fingerprint(str(folder)) == backbones.fingerprint(tiny_clip)) == (not options)
 
 
+def test_copying_the_weights_out_of_their_file_changes_no_bit(tiny_model):
+    pixels = torch.randn(1, 3, 32, 32)
+    copied, mapped = (load(tiny_model).encode_image(pixels) for load in (backbones.load, backbones.build))
+    assert torch.equal(copied.layers, mapped.layers)
+
+
 def test_heads_come_from_the_other_librarys_config_or_are_said_to_be_guessed(tmp_path, capsys):
     oracle = make_open_clip(tmp_path, True, text_width=64)
     (tmp_path / "open_clip_config.json").unlink()
