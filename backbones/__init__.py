@@ -154,6 +154,10 @@ def is_siglip(weights: Path) -> bool:
     return has_tensor(weights, "vision_model.head.probe")
 
 
+def find_loader(weights: Path) -> Callable[[Path, str | None, Path], clip.CLIP]:
+    return next((load for key, load in FAMILIES.items() if has_tensor(weights, key)), clip.load)
+
+
 def check_layout(weights: Path) -> None:
     """Name the kinds of file that look like one of ours, and are not."""
     with suppress(SafetensorError), safe_open(weights, "pt") as file:  # clip.load names a damaged file
@@ -180,8 +184,7 @@ def build(model: str, activation: str | None = None) -> clip.CLIP:
     if is_siglip(weights):
         tokenizer = fetch(model, named.tokenizer) if named and named.tokenizer else None
         return siglip2.load(weights, activation, tokenizer)
-    family = next((load for key, load in FAMILIES.items() if has_tensor(weights, key)), clip.load)
-    return family(weights, activation, MERGES)
+    return find_loader(weights)(weights, activation, MERGES)
 
 
 def load(model: str, activation: str | None = None) -> clip.CLIP:
@@ -190,8 +193,7 @@ def load(model: str, activation: str | None = None) -> clip.CLIP:
             say(f"--model {model} is the published model; for the folder here, pass ./{model}")
         return build(model, activation)
     weights = local_weights(model)
-    family = next((load for key, load in FAMILIES.items() if has_tensor(weights, key)), clip.load)
-    if family not in (clip.load, pe_core.load, resnet.load):  # someone's own loader reads its own files
+    if find_loader(weights) not in (clip.load, pe_core.load, resnet.load):  # another reads its own files
         return build(model, activation)
     check_layout(weights)
     with plain_config_errors(weights.parent):
