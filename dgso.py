@@ -3,7 +3,7 @@
     g_final, cosines = project(g_ce, g_comb)    # lists with one gradient per tuned tensor
     if rule.update(float(cosines.mean())): ...  # from now on, train on L_ce alone
 
-`project_tensor` and `StopRule.update` are the paper's equations as printed. Training calls `project` and
+`project_tensor` and `StopRule.update` are the paper's equations in plain form. Training calls `project` and
 `StopRule.observe`, which are faster. `project` also holds for gradients so small that their norm underflows.
 """
 
