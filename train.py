@@ -84,6 +84,7 @@ class Config:
     _: KW_ONLY
     precision: str = flag("auto", "auto: 16 bits where the hardware has them", choices=hardware.PRECISIONS)
     curves: bool = flag(False, "record each step's losses, C and share of projected tensors")
+    per_class: int | None = flag(None, "use only this many images of each class, drawn by --seed", least=1)
 
     def __post_init__(self) -> None:
         cli.check(self)

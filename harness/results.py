@@ -30,10 +30,12 @@ NOT_SETTINGS = (
     "precision",
     "scan",
     "compile",
-    "class_list",
+    "class_list",  # this and the next show in the data's fingerprint
+    "per_class",
     "curves",
 )
-SOURCES = ("data", "data_root", "model", "class_list", "precision")  # stored for a replay, and not compared
+# Stored for a replay, and not compared.
+SOURCES = ("data", "data_root", "model", "class_list", "per_class", "precision")
 STOPPED = "stopped.txt"
 # Later settings are stored only when they differ from these, so that older runs match and keep their name.
 ADDED = {"tune": "vision"}

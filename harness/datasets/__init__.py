@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import re
 import unicodedata
 from collections import Counter
@@ -127,6 +128,14 @@ class Dataset:
     def only(self, kept: Collection[str]) -> "Dataset":
         classes = {name: paths for name, paths in self.classes.items() if name in kept}
         return replace(self, classes=classes, names={name: self.names[name] for name in classes})
+
+    def draw(self, count: int, seed: int) -> "Dataset":
+        """At most `count` images of each class. A smaller draw is part of a larger one."""
+        classes = {}
+        for name, paths in self.classes.items():
+            order = random.Random(f"{seed}/{name}").sample(range(len(paths)), len(paths))
+            classes[name] = [paths[i] for i in sorted(order[:count])]
+        return replace(self, classes=classes)
 
     def for_episodes(self, ways: int, images: int) -> "Dataset":
         """Without the classes that have fewer than `images` images."""
@@ -273,4 +282,5 @@ def load(
 
 
 def named_by(config: Any) -> Dataset:
-    return load(config.data, config.data_root, config.names, config.class_list)
+    dataset = load(config.data, config.data_root, config.names, config.class_list)
+    return dataset.draw(config.per_class, config.seed) if config.per_class else dataset
