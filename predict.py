@@ -22,10 +22,11 @@ import backbones
 import episodes
 import train
 from clip import ACTIVATIONS, CLIP
-from harness import adapter, cli, datasets, hardware, probing, report, saved_probe
-from harness.datasets import own, tables
+from harness import cli, datasets, hardware, probing
+from harness.datasets import tables
 from harness.datasets.images import Store
-from plumbing.progress import StatusLine, say
+from harness.saved import adapter, checks, kept_probe, report
+from plumbing.console import StatusLine, say
 
 
 class Prediction(NamedTuple):
@@ -79,7 +80,7 @@ class Classifier:
         """From train.py --save. `model` says where the backbone is, if it has moved."""
         where = hardware.find_device(device)
         if (Path(folder) / adapter.PROBE_CARD).is_file():
-            backbone, card, kept = saved_probe.load(Path(folder), model, where)
+            backbone, card, kept = kept_probe.load(Path(folder), model, where)
             return cast(Self, ProbeClassifier(backbone, list(card.classes), kept, precision))
         tuned, card = adapter.load(Path(folder), model)
         return cls(tuned.to(where), dict(zip(card.classes, card.prompts, strict=True)), precision)
@@ -142,10 +143,10 @@ class Classifier:
 
     def score(self, folder: str | Path, batch_size: int = 32) -> dict[str, Any]:
         """Print the report on class folders, and return its figures."""
-        dataset = own.held_out_set(str(folder), {label: label for label in self.labels})
+        dataset = checks.held_out_set(str(folder), {label: label for label in self.labels})
         paths, predicted = dataset.labelled()[0], []
         decoded = Store(self.model.image_size)
-        own.check_images(dataset, decoded)
+        checks.check_images(dataset, decoded)
         with StatusLine() as status:
             for i in range(0, len(paths), batch_size):
                 status.show(f"{i:,}/{len(paths):,} images")
@@ -156,7 +157,7 @@ class Classifier:
 
 
 class ProbeClassifier(Classifier):
-    def __init__(self, model: CLIP, labels: list[str], kept: saved_probe.Kept, precision: str) -> None:
+    def __init__(self, model: CLIP, labels: list[str], kept: kept_probe.Kept, precision: str) -> None:
         self.model = model
         self.labels = labels
         self.kept = kept

@@ -28,11 +28,12 @@ import episodes
 import lora
 import vtt
 from clip import ACTIVATIONS, CLIP, Features
-from harness import cli, datasets, hardware, own, probing, results, runner
+from harness import cli, datasets, hardware, probing, results, runner
 from harness.cli import flag
 from harness.hardware import autocast, half_type  # noqa: F401 (for programs that import train)
 from harness.learner import Learner, StreamedSupport, Support, SupportSet
-from harness.step import Stepper, call_auxiliary, check_finite, compute_in, reuse, scaled_grad  # noqa: F401
+from harness.released import Stepper, call_auxiliary, check_finite, compute_in, reuse, scaled_grad  # noqa: F401
+from harness.saved.fit import Job, save_options
 from harness.team import join
 from ssm_scan import choose_backend
 
@@ -332,7 +333,7 @@ def save(
     method = method or METHODS[config.method]
     if method.classifier not in (nearest_text, probing.classify):
         raise ValueError(f"predict.py classifies by Eq. 1 or the probe, so {method.name} cannot be saved")
-    return own.Job(config, method, Path(folder), val, merge, overwrite).run(begin, fit)
+    return Job(config, method, Path(folder), val, merge, overwrite).run(begin, fit)
 
 
 @dataclass(frozen=True)
@@ -348,7 +349,7 @@ class Flags(Config):
 def main(argv: Sequence[str] | None = None) -> None:
     flags = cli.parse(Flags, list(PRESETS), __doc__, argv)
     with cli.plain_errors("interrupted") if "save" in flags else cli.plain_errors(), join():
-        if options := own.save_options(flags):
+        if options := save_options(flags):
             save(configure(**flags), **options)
         else:
             cli.answer(results.headline(run(configure(**flags))))

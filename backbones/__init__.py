@@ -12,9 +12,9 @@ from torch import Tensor
 
 import clip
 from backbones import config, pe_core, resnet, siglip2
+from plumbing.console import say
 from plumbing.download import DownloadError
 from plumbing.hub import HubFile
-from plumbing.progress import say
 
 MERGES = Path(__file__).with_name("clip_merges.txt.gz")
 OPEN_CLIP = "open_clip_model.safetensors"

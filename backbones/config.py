@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 import clip
-from plumbing.progress import say
+from plumbing.console import say
 
 # open_clip's settings that are read, that the tensors show, or that change no feature here.
 FREE = {

@@ -21,7 +21,8 @@ import train
 from clip import ACTIVATIONS, CLIP
 from experiments import figures
 from experiments.text_layers import without
-from harness import adapter, cli, datasets, hardware
+from harness import cli, datasets, hardware
+from harness.saved import adapter
 from predict import find_images
 
 MAX_IMAGES = 24

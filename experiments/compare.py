@@ -17,7 +17,7 @@ from clip import read_json
 from experiments import grid, paper
 from experiments.grid import markdown as text
 from harness import cli, results
-from plumbing.progress import say
+from plumbing.console import say
 
 
 class Run:

@@ -8,7 +8,7 @@ from experiments import frozen
 from experiments.command import command, load
 from harness import cli, hardware, probing
 from harness.progress import Progress
-from plumbing.progress import say
+from plumbing.console import say
 
 
 def main(argv: Sequence[str] | None = None) -> None:

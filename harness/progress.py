@@ -6,7 +6,7 @@ from collections import deque
 import torch
 
 from harness.team import TEAM
-from plumbing.progress import StatusLine, duration, say
+from plumbing.console import StatusLine, duration, say
 
 
 class Progress(StatusLine):

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from harness.team import ALONE, Team
+from plumbing.console import say
 from plumbing.files import atomic
-from plumbing.progress import say
 
 FORMAT = 1  # of the folder as a whole
 # A resumed run is free to change these.

@@ -18,8 +18,8 @@ from harness import datasets, hardware, results
 from harness.progress import Progress
 from harness.results import Record
 from harness.team import TEAM
+from plumbing.console import say
 from plumbing.files import locked
-from plumbing.progress import say
 
 
 def record(

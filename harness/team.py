@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from plumbing.progress import QUIET
+from plumbing.console import QUIET
 
 
 @dataclass(frozen=True)

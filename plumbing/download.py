@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 
 from safetensors import SafetensorError, safe_open
 
+from plumbing.console import StatusLine, say
 from plumbing.files import atomic
-from plumbing.progress import StatusLine, say
 
 WAITS = (1, 2, 4, 8)  # seconds before each new try, unless the server names its own
 LONGEST_WAIT = 300

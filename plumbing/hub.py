@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from plumbing.console import say
 from plumbing.download import download, is_whole
-from plumbing.progress import say
 
 
 def hub_cache() -> Path:

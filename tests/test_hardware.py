@@ -13,7 +13,8 @@ import predict
 import ssm_scan
 import train
 from conftest import argv, refusal
-from harness import cpu, hardware, progress
+from harness import hardware, progress
+from harness.hardware import layers
 from test_ssm_scan import needs_triton
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
@@ -43,7 +44,7 @@ def test_a_gpu_takes_the_half_type_that_it_has(monkeypatch, capability, expected
 
 
 def test_the_precision_is_said_and_recorded_but_not_compared(flags, monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda: True)
     for precision, episodes, recorded in [
         ("auto", 1, "bfloat16"),
         ("float32", 1, "bfloat16"),
@@ -72,7 +73,7 @@ def test_an_adapter_and_its_labels_in_bfloat16(flags, tmp_path, capsys):
 @pytest.mark.parametrize("p", [0.1, 0.25, 0.9])
 def test_dropout_in_float32_is_pytorchs_to_the_last_bit(p):
     x, outcomes = torch.randn(7, 31, 13).mT.requires_grad_(), []
-    for dropout in (cpu.Dropout(p), lambda x: F.dropout(x, p)):
+    for dropout in (layers.Dropout(p), lambda x: F.dropout(x, p)):
         torch.manual_seed(0)
         y = dropout(x)
         outcomes.append([y, *torch.autograd.grad(y, x, x), torch.rand(1)])
@@ -82,8 +83,8 @@ def test_dropout_in_float32_is_pytorchs_to_the_last_bit(p):
 def test_dropout_in_half_precision_keeps_each_value_independently():
     torch.manual_seed(0)
     with torch.autocast("cpu"):
-        y = cpu.Dropout(0.25)(torch.full((50_001, 5), 3.0))
-        assert cpu.Dropout(0.25).eval()(y) is y
+        y = layers.Dropout(0.25)(torch.full((50_001, 5), 3.0))
+        assert layers.Dropout(0.25).eval()(y) is y
     assert y.unique().tolist() == [0, 4]
     lanes = y.flatten()[:250_000].view(-1, 4).T / 4  # the four parts of a random word
     assert (lanes.mean(1) - 0.75).abs().max() < 0.01 and (lanes.corrcoef() - torch.eye(4)).abs().max() < 0.02

@@ -13,7 +13,8 @@ import episodes
 import predict
 import train
 from conftest import COLOURS, argv, make_images, make_transformers_clip, refusal
-from harness import adapter, checkpoint, datasets, own, results
+from harness import datasets, results
+from harness.saved import adapter, checkpoint
 from plumbing.files import locked
 from test_adapter import job as job
 
@@ -71,8 +72,8 @@ def test_a_fit_needs_no_file_once_it_has_begun(job, tmp_path, monkeypatch, at_st
         shutil.copytree(job["model"], tmp_path / "model"),
     )
     make_transformers_clip(tmp_path / "other", seed=1)
-    monkeypatch.setattr(own, "HELD", 2)
-    monkeypatch.setattr(own, "USUAL_SIZE", 32)
+    monkeypatch.setattr("harness.saved.fit.HELD", 2)
+    monkeypatch.setattr("harness.saved.fit.USUAL_SIZE", 32)
     load, decoded = episodes.load_image, []
     monkeypatch.setattr(episodes, "load_image", lambda *args: decoded.append(1) or load(*args))
     at_step(1, lambda: [shutil.rmtree(folder) for folder in (val, job["data"])])

@@ -23,8 +23,9 @@ import probe
 import train
 from conftest import ROOT, argv, make_images, refusal
 from experiments import demo, frozen
-from harness import copies, probing, report, results, saved_probe
-from harness.datasets import DEMO
+from harness import probing, results
+from harness.datasets import DEMO, copies
+from harness.saved import kept_probe, report
 
 
 def test_a_case_worked_by_hand():
@@ -91,7 +92,7 @@ def test_the_radius_passes_over_copies():
 
 def test_folds_are_stratified_and_keep_copies_together():
     labels, groups = [0] * 5 + [1] * 7 + [2] * 2, [*range(10), 5, 6, 12, 12]
-    folds = saved_probe.deal_folds(labels, groups, seed=0).tolist()
+    folds = kept_probe.deal_folds(labels, groups, seed=0).tolist()
     assert sorted(folds[:5]) == sorted(folds[5:10]) == [0, 1, 2, 3, 4]
     assert folds[10:] == [folds[5], folds[6], -1, -1]
 
@@ -232,7 +233,7 @@ def test_what_a_probe_cannot_do_is_refused(job, monkeypatch):
     assert "pass --overwrite" in refusal(train.main, argv(job))
     assert "no weights to --merge" in refusal(train.main, [*argv(job), "--merge"])
     assert "a ResNet has none" in refusal(train.main, argv(job | {"model": "clip-rn50"}))
-    monkeypatch.setattr(saved_probe, "MAX_IMAGES", 23)
+    monkeypatch.setattr(kept_probe, "MAX_IMAGES", 23)
     monkeypatch.delattr("episodes.load_image")
     assert "at most 23 images" in refusal(train.main, [*argv(job), "--overwrite"])
 

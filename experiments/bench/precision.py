@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import backbones
 import train
-from harness import cpu, datasets
+from harness import datasets, hardware
 from harness.cli import answer
 
 WARM_UP = 3  # steps in float32; before them B is zero, and no A has a gradient
@@ -57,7 +57,7 @@ def both(model: str, device: torch.device, batch_size: int) -> list[Outcome]:
     batch = support.take(torch.randperm(len(support.labels))[:batch_size])
     parameters, outcomes = [*learner.parameters(), *module.parameters()], []
     for half in (None, torch.bfloat16):
-        with Simulated() if half and device.type == "cpu" and not cpu.has_bfloat16() else nullcontext():
+        with Simulated() if half and device.type == "cpu" and not hardware.has_bfloat16() else nullcontext():
             g, *losses, cosines = cast(Any, train.gradients(learner, module, batch, parameters, half))
         flat = [x.flatten() for x in g]
         outcomes.append(

@@ -18,10 +18,10 @@ from harness.datasets import images, layouts
 from harness.datasets.layouts import Benchmark
 from harness.datasets.meta_dataset import MEMBERS
 from harness.datasets.tables import read_class_list, read_names
+from plumbing.console import say
 from plumbing.download import DownloadError, download
 from plumbing.files import filled, unpack
 from plumbing.hub import HubFile
-from plumbing.progress import say
 
 MAX_CLASSES = 1000  # in one classifier
 DEMO = Path(__file__).with_name("demo")

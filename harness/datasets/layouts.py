@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from episodes import entries, list_images, read_folders
 from harness.datasets.tables import read_columns
-from plumbing.progress import say
+from plumbing.console import say
 
 Classes = dict[str, list[str]]
 

@@ -11,7 +11,7 @@ from clip import read_json
 from episodes import entries, list_images, read_folders
 from harness.datasets.images import read_array
 from harness.datasets.layouts import Benchmark, Classes, below, class_folders, label_file, subfolders, walk
-from plumbing.progress import say
+from plumbing.console import say
 
 DRAWINGS = 2000  # of each Quickdraw class; all 50 million would not fit in a listing
 # The archive numbers its classes. These descriptions of the signs are ours.

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from harness.step import Stepper
+from harness.released import Stepper
+from plumbing.console import say
 from plumbing.files import atomic
-from plumbing.progress import say
 
 EVERY = 60  # seconds
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 import clip
 import probe
-from harness import adapter
 from harness.results import write_json
+from harness.saved import adapter
 
 FORMAT = 1
 MAX_IMAGES = 5000

@@ -10,12 +10,6 @@ from torch import Tensor, nn
 import lora
 
 
-def has_bfloat16() -> bool:
-    """In hardware. Emulated, it is about nine times slower than float32."""
-    features = torch.cpu.get_capabilities()
-    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-
-
 class Dropout(nn.Dropout):
     """PyTorch's CPU dropout draws and tests one value at a time. This draws the bits in bulk."""
 

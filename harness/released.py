@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from harness import cpu, hardware
+from harness import hardware
+from harness.hardware import layers
 from harness.learner import Learner
 
 T = TypeVar("T")
@@ -94,7 +95,7 @@ class Stepper:
         self.compute = compiled(gradients, device) if learner.config.compile else gradients
         self.losses: list[Any] = []
         if device.type == "cpu" and not learner.config.compile:
-            cpu.speed_up(learner.model)
+            layers.speed_up(learner.model)
 
     def gradients(self, auxiliary: nn.Module | None, support: Any, rows: Tensor) -> tuple[Any, ...]:
         batch = support.take(rows)

@@ -21,16 +21,17 @@ import lora
 import probe
 from backbones import export
 from episodes import VIEWS
-from harness import adapter, copies, hardware, probing, report, results, saved_probe
-from harness.checkpoint import Checkpoint, Resumable
+from harness import hardware, probing, results
 from harness.cli import answer
-from harness.datasets import Dataset, images, own
+from harness.datasets import Dataset, copies, images
 from harness.learner import Learner, StreamedSupport, Support
 from harness.progress import Progress
 from harness.runner import load_model
+from harness.saved import adapter, checks, kept_probe, report
+from harness.saved.checkpoint import Checkpoint, Resumable
 from harness.team import TEAM
+from plumbing.console import say
 from plumbing.files import atomic
-from plumbing.progress import say
 
 HELD = 300  # images whose views are kept in memory; more are streamed
 USUAL_SIZE = 224  # images are checked before the model loads; at any other size they are decoded again
@@ -89,17 +90,17 @@ class Job:
         self.misplaced = ""
 
     def read_images(self, val: str | None) -> None:
-        self.dataset = dataset = own.training_set(self.config)
-        if self.is_probe and dataset.size > saved_probe.MAX_IMAGES:
+        self.dataset = dataset = checks.training_set(self.config)
+        if self.is_probe and dataset.size > kept_probe.MAX_IMAGES:
             raise ValueError(
-                f"a probe takes at most {saved_probe.MAX_IMAGES:,} images, and {dataset.root} has "
+                f"a probe takes at most {kept_probe.MAX_IMAGES:,} images, and {dataset.root} has "
                 f"{dataset.size:,}: use fewer, or --method lora"
             )
-        self.held_out = own.held_out_set(val, dataset.names, bool(self.config.class_list)) if val else None
-        self.thumbnails = own.check_images(dataset, self.images)
+        self.held_out = checks.held_out_set(val, dataset.names, bool(self.config.class_list)) if val else None
+        self.thumbnails = checks.check_images(dataset, self.images)
         if self.held_out:
-            thumbnails = own.check_images(self.held_out, self.images)
-            self.held_out, self.kind = own.without_copies(self.held_out, thumbnails, self.thumbnails)
+            thumbnails = checks.check_images(self.held_out, self.images)
+            self.held_out, self.kind = checks.without_copies(self.held_out, thumbnails, self.thumbnails)
         for name, paths in dataset.classes.items():
             answer(f"{name}: {len(paths):,} image(s), {dataset.prompt(name, self.config.template)!r}")
 
@@ -160,8 +161,8 @@ class Job:
         x = self.each_batch(dataset, lambda parts: parts)
         labels = torch.tensor(dataset.labelled()[1])
         text = self.learner.encode_text().final.cpu()
-        kept, scores, held = saved_probe.fit(x, labels, text, groups, self.config.seed)
-        self.write(partial(saved_probe.write, kept=kept, card=self.card))
+        kept, scores, held = kept_probe.fit(x, labels, text, groups, self.config.seed)
+        self.write(partial(kept_probe.write, kept=kept, card=self.card))
 
         def both(parts: Tensor) -> Tensor:  # (images, 2): the probe's labels, and zero-shot's
             parts = parts.cpu()
@@ -172,7 +173,7 @@ class Job:
             answer(f"{repeated:,} image(s) are copies of others; copies are held out together")
         if held.any():
             predicted, untuned = scores[held].argmax(1).tolist(), both(x[held])[:, 1].tolist()
-            scored, distinct = own.keep(dataset, held.tolist()), len(groups[held].unique())
+            scored, distinct = checks.keep(dataset, held.tolist()), len(groups[held].unique())
             found = report.show("cross-validated", scored, predicted, untuned, change, distinct)
             figures |= {f"cv_{key}": value for key, value in found.items()}
         if few := [name for i, name in enumerate(dataset.classes) if not held[labels == i].any()]:
@@ -228,7 +229,7 @@ class Job:
             room.flush()
             stepper = partial(Resumable, checkpoint, auxiliary)
             fit(self.learner, auxiliary, self.support(rng), rng, on_step, stepper)
-        first_image = own.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
+        first_image = checks.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
         self.labels(first_image)  # so that a fit which diverged is never written
         self.write(partial(adapter.write, model=self.model, config=self.config, card=self.card))
         checkpoint.file.unlink(missing_ok=True)

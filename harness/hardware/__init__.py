@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from harness import cpu
-from plumbing.progress import say
+from plumbing.console import say
 from ssm_scan import choose_backend, triton_error
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
@@ -47,6 +46,12 @@ def find_device(name: str, local_rank: int | None = None) -> torch.device:
     return probe.device
 
 
+def has_bfloat16() -> bool:
+    """Whether this CPU has it in hardware. Emulated, it is about nine times slower than float32."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
 def find_precision(device: torch.device, precision: str = "auto") -> str:
     """Resolve "auto": bfloat16 where the hardware has it, float16 on older GPUs, and otherwise float32."""
     if precision not in PRECISIONS:
@@ -55,7 +60,7 @@ def find_precision(device: torch.device, precision: str = "auto") -> str:
         return precision
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
-    return "bfloat16" if device.type == "cpu" and cpu.has_bfloat16() else "float32"
+    return "bfloat16" if device.type == "cpu" and has_bfloat16() else "float32"
 
 
 def half_type(device: torch.device, precision: str | None = None) -> torch.dtype | None:

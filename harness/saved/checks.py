@@ -10,9 +10,9 @@ from PIL.Image import Image
 from torch import Tensor
 
 from episodes import read_folders
-from harness import copies, datasets
-from harness.datasets import Dataset
-from plumbing.progress import StatusLine, say
+from harness import datasets
+from harness.datasets import Dataset, copies
+from plumbing.console import StatusLine, say
 
 
 def check_images(dataset: Dataset, load: Callable[[Path], Image]) -> list[Tensor]:
