@@ -25,6 +25,7 @@ from clip import ACTIVATIONS, CLIP
 from harness import cli, datasets, hardware, probing
 from harness.datasets import tables
 from harness.datasets.images import Store
+from harness.hardware.finite import finite
 from harness.saved import adapter, checks, kept_probe, report
 from plumbing.console import StatusLine, say
 
@@ -53,12 +54,6 @@ def find_images(paths: Iterable[str | Path]) -> list[Path]:
             raise FileNotFoundError(f"found no images in {path}")
         found += inside
     return list(dict.fromkeys(found))
-
-
-def finite(scores: Tensor) -> Tensor:
-    if not scores.isfinite().all():
-        raise FloatingPointError("the scores are not finite; check the weights")
-    return scores
 
 
 class Classifier:

@@ -14,6 +14,7 @@ Eq. 3 and 4 belong to the paper's analysis, not to the method: see experiments/t
 import random
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,11 +29,14 @@ import episodes
 import lora
 import vtt
 from clip import ACTIVATIONS, CLIP, Features
-from harness import cli, datasets, hardware, probing, results, runner
+from harness import cli, datasets, hardware, probing, released, results, runner
 from harness.cli import flag
-from harness.hardware import autocast, half_type  # noqa: F401 (for programs that import train)
-from harness.learner import Learner, StreamedSupport, Support, SupportSet
-from harness.released import Stepper, call_auxiliary, check_finite, compute_in, reuse, scaled_grad  # noqa: F401
+from harness.hardware import half_type
+from harness.hardware.compiling import compiled, reuse
+from harness.hardware.finite import CHECK_EVERY, LOSS_SCALE, check_finite, overflowed
+from harness.hardware.layers import keep_freed_memory, swap_in_fast_layers
+from harness.learner import Learner, Step, Support, call_auxiliary, tuned_tensors
+from harness.released import *  # noqa: F403 (names that older programs take from this file)
 from harness.saved.fit import Job, save_options
 from harness.team import join
 from ssm_scan import choose_backend
@@ -133,6 +137,11 @@ class LoRALearner(Learner):
     def parameters(self) -> list[nn.Parameter]:
         return lora.parameters(self.model)
 
+    def optimizer(self) -> torch.optim.Optimizer:
+        config = self.config
+        fused = self.model.device.type in ("cpu", "cuda")
+        return torch.optim.AdamW(self.parameters(), config.lr, weight_decay=config.weight_decay, fused=fused)
+
     def reset(self, prompts: list[str]) -> None:
         lora.reset(self.model)
         super().reset(prompts)
@@ -174,7 +183,7 @@ class Method:
     name: str
     learner: Callable[[CLIP, Config], Learner]  # built once per run
     auxiliary: Callable[[CLIP, Config], nn.Module] | None = None  # built anew in every episode
-    classifier: Callable[[Learner, nn.Module | None, SupportSet, Tensor], Tensor] = nearest_text
+    classifier: Callable[[Learner, nn.Module | None, Any, Tensor], Tensor] = nearest_text
     measure: Callable[[Learner, Tensor, Tensor], dict[str, Any]] | None = None  # more fields for the record
 
 
@@ -207,9 +216,15 @@ def gradients(
     """One step, up to the update, on a batch of views: augmented support images.
 
     `parameters` are LoRA's tensors, then the VtT module's. `auxiliary` is that module, or another loss.
+    `half` is the 16-bit type that the towers compute in, if any. `scale` is 1 except in float16.
     """
-    grad = scaled_grad(scale)  # torch.autograd.grad; `half` and `scale` do nothing in float32
-    with compute_in(half, learner.model.device):
+
+    def grad(loss: Tensor, tensors: list[nn.Parameter], retain_graph: bool = False) -> list[Any]:
+        # One scale on both losses changes no cosine and no projection.
+        found = torch.autograd.grad(scale * loss, tensors, retain_graph=retain_graph, allow_unused=True)
+        return [g if g is None else g.contiguous() for g in found]  # as a fused optimizer needs them
+
+    with torch.autocast(learner.model.device.type, half) if half else nullcontext():
         image = learner.encode_image(batch.views, layers=auxiliary is not None)  # f, and f^1 ... f^l
         text = learner.encode_text()  # t, and t^1 ... t^l, for each class
         if auxiliary is not None:  # this is auxiliary(image.layers, true_class); VtT takes no labels
@@ -223,52 +238,70 @@ def gradients(
     if not learner.config.dgso:
         return Gradients(grad(loss_comb, parameters), loss_ce.detach(), loss_vtt.detach())
 
-    tuned = learner.tuned()  # LoRA's tensors
+    tuned = tuned_tensors(learner)  # LoRA's
     g_ce = grad(loss_ce, tuned, retain_graph=True)
     g_comb = grad(loss_comb, parameters)
-    g_final, cosines = dgso.project(g_ce, g_comb[: len(tuned)])  # Eq. 16, 17
+    g_final, cosines = dgso.project(g_ce, g_comb[: len(tuned)])  # Eq. 16, 17, for each tensor on its own
     g_final += g_comb[len(tuned) :]  # L_ce does not reach the VtT module, so nothing there can conflict
     return Gradients(g_final, loss_ce.detach(), loss_vtt.detach(), cosines)
-
-
-class Step(NamedTuple):
-    number: int  # from 1
-    loss_ce: Tensor
-    loss_vtt: Tensor | None
-    cosines: Tensor | None
 
 
 def fit(
     learner: Learner,
     auxiliary: nn.Module | None,
-    support: Support | SupportSet | StreamedSupport,
+    support: Support,
     rng: random.Random,
     on_step: Callable[[Step], None] | None = None,
-    new_stepper: Callable[..., Stepper] = Stepper,
+    new_stepper: Callable[..., Any] | None = None,
+    resume: Callable[..., tuple[int, int | None]] | None = None,
 ) -> int | None:
     """Tune the learner. Returns the last step that used the auxiliary loss, if the stop rule ended it."""
-    config = learner.config
-    optimizer = learner.optimizer()  # AdamW
+    config, model, device = learner.config, learner.model, learner.model.device
+    optimizer = learner.optimizer()  # AdamW, above
     if auxiliary is not None:
         optimizer.add_param_group({"params": list(auxiliary.parameters()), "lr": config.fusion_lr})
     # As in the authors' release, the cosine spans 8 times the steps taken, so the rates hardly fall.
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * config.steps, eta_min=1e-6)
-    stepper = new_stepper(gradients, learner, optimizer)  # `gradients` above, with precision and --compile
-    rule = dgso.StopRule(config.window)
-    stop_step = None
-    batches = episodes.batches(len(support.labels), config.batch_size, config.steps, rng)
+    if new_stepper:  # only for programs that bring a step of their own
+        stepper = new_stepper(gradients, learner, optimizer)
+        return released.fit_with_stepper(stepper, schedule, learner, auxiliary, support, rng, on_step)
 
-    learner.model.train()
-    for number, rows in enumerate(batches.to(learner.model.device), 1):
-        g_final, loss_ce, loss_vtt, cosines = stepper.gradients(auxiliary, support, rows)  # that batch
-        stepper.update(g_final)  # optimizer.step(), with G_final as the gradient
-        schedule.step()
-        if config.stop and cosines is not None and rule.observe(cosines.mean()):  # Eq. 18, 19
-            auxiliary = None  # Eq. 20: L_ce alone, from the next step on
-            stop_step = number
-        if on_step:
-            on_step(Step(number, loss_ce, loss_vtt, cosines))
-    learner.model.eval()
+    updated = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    parameters = list(dict.fromkeys(tuned_tensors(learner) + updated))  # LoRA's, then the VtT module's
+    half = half_type(device, config.precision)  # None in float32
+    scaler = torch.amp.GradScaler(device.type, LOSS_SCALE, enabled=half == torch.float16)
+    compute = compiled(gradients, device) if config.compile else gradients
+    rule = dgso.StopRule(config.window)
+    batches = episodes.batches(len(support.labels), config.batch_size, config.steps, rng).to(device)
+    step, stop_step = resume(parameters, optimizer, schedule, scaler, rule) if resume else (0, None)
+    losses = []
+
+    model.train()
+    keep_freed_memory(device)
+    with swap_in_fast_layers(model, config):
+        while step < config.steps:
+            batch = support.take(batches[step])
+            active = auxiliary if stop_step is None else None  # Eq. 20: after the stop, L_ce alone
+            scale = scaler.scale(torch.ones((), device=device))
+            g_final, loss_ce, loss_vtt, cosines = compute(learner, active, batch, parameters, half, scale)
+            for parameter, gradient in zip(parameters, g_final, strict=True):
+                parameter.grad = gradient
+            scaler.step(optimizer)  # this is optimizer.step(), unless float16 overflowed
+            scaler.update()
+            optimizer.zero_grad()
+            if overflowed(scaler, scale):
+                continue  # nothing was updated: take the batch again, at half the scale
+            step += 1
+            schedule.step()
+            if config.stop and cosines is not None and rule.observe(cosines.mean()):  # Eq. 18, 19
+                stop_step = step
+
+            losses.append(loss_ce if loss_vtt is None else loss_ce + loss_vtt)
+            if step % CHECK_EVERY == 0 or step == config.steps:
+                check_finite(losses, step)
+            if on_step:
+                on_step(Step(step, loss_ce, loss_vtt, cosines))
+    model.eval()
     return stop_step
 
 
@@ -294,13 +327,13 @@ def run_episode(
     index: int,
     on_step: Callable[[Step], None] | None = None,
 ) -> results.Record:
+    """Tune on episode `index`'s support images, and classify its queries."""
     start = time.perf_counter()
     episode = draw(dataset, learner.config, index)
-    auxiliary = begin(
-        method, learner, dataset.prompts(learner.config.template, episode.classes), episode.seed
-    )
+    prompts = dataset.prompts(learner.config.template, episode.classes)
+    auxiliary = begin(method, learner, prompts, episode.seed)
     rng = random.Random(episode.seed)
-    support = SupportSet(learner, dataset.paths(episode.support), episode.support_labels, rng)
+    support = Support.from_files(learner, dataset.paths(episode.support), episode.support_labels, rng)
     stop_step = fit(learner, auxiliary, support, rng, on_step) if learner.parameters() else None
     with torch.no_grad():
         queries = learner.encode_queries(dataset.paths(episode.query))

@@ -1,8 +1,10 @@
 """The base of every learner: from files and prompts to features, with whatever is frozen computed once."""
 
+import inspect
 import random
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
+from contextlib import AbstractContextManager
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +19,49 @@ from harness.datasets.images import Loader
 
 
 class Support(NamedTuple):
-    views: Prefix  # five an image, through the blocks that the learner leaves alone
+    """Views of the support images, or a batch of them."""
+
+    views: Prefix  # five per image, through the blocks that the learner leaves alone
     labels: Tensor  # (views,)
+
+    @staticmethod
+    def from_files(learner: "Learner", paths: list[Path], labels: list[int], rng: random.Random) -> Any:
+        return SupportSet(learner, paths, labels, rng)
 
     def take(self, rows: Tensor) -> "Support":
         return Support(Prefix(*(x[rows] for x in self.views)), self.labels[rows])
 
 
+class SupportSet(Support):
+    """An episode's `Support`, which also knows its files. With nothing to tune, views are made if used."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "SupportSet":
+        return tuple.__new__(cls, (None, None))  # `made` stands in for the tuple's contents
+
+    def __init__(self, learner: "Learner", paths: list[Path], labels: list[int], rng: random.Random) -> None:
+        self.paths = paths
+        self.image_labels = torch.tensor(labels, device=learner.model.device)  # one per path
+        self.make = partial(learner.support, paths, labels, rng)
+        if learner.parameters():  # before any tuning
+            self.made = self.make()
+
+    @cached_property
+    def made(self) -> Support:
+        return self.make()
+
+    def __getattribute__(self, name: str) -> Any:
+        ours = name.startswith("__") or name in vars(self) or name in ("made", "make")
+        return super().__getattribute__(name) if ours else getattr(self.made, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.made)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.made[index]
+
+
 class StreamedSupport:
-    """A support set too large to hold, at 3 MB an image on a ViT-B/16. Each batch is made from the files."""
+    """Takes the place of a `Support` too large to hold, at 3 MB per image on a ViT-B/16."""
 
     def __init__(self, learner: "Learner", paths: Sequence[Path], labels: Sequence[int], seed: int) -> None:
         self.learner, self.paths, self.seed = learner, paths, seed
@@ -37,34 +73,18 @@ class StreamedSupport:
         for image, view in (divmod(row, episodes.VIEWS) for row in rows.tolist()):
             rng = random.Random(f"{self.seed}/{image}")  # so an image has the same five views every time
             views.append(episodes.views(learner.image_loader(self.paths[image]), rng)[view])
-        with learner.autocast():
-            return Support(
-                learner.model.prefix(learner.pixels(views), learner.frozen_blocks), self.labels[rows]
-            )
+        with autocast(learner):
+            prefix = learner.model.prefix(learner.pixels(views), learner.frozen_blocks)
+        return Support(prefix, self.labels[rows])
 
 
-class SupportSet:
-    """An episode's support images. It also serves as their `Support`, which is made only if it is used."""
+class Step(NamedTuple):
+    """What `train.fit` reports after each update."""
 
-    def __init__(self, learner: "Learner", paths: list[Path], labels: list[int], rng: random.Random) -> None:
-        self.paths = paths
-        self.image_labels = torch.tensor(labels, device=learner.model.device)  # one per path
-        self.make = lambda: learner.support(paths, labels, rng)
-        if learner.parameters():  # before any tuning
-            self.made = self.make()
-
-    @cached_property
-    def made(self) -> Support:
-        return self.make()
-
-    def __getattr__(self, name: str) -> Any:  # views, labels and take
-        return getattr(object.__getattribute__(self, "made"), name)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.made)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.made[index]
+    number: int  # from 1
+    loss_ce: Tensor
+    loss_vtt: Tensor | None
+    cosines: Tensor | None  # Eq. 16, one per tuned tensor
 
 
 class Learner:
@@ -81,7 +101,7 @@ class Learner:
         self.frozen_text = cache(
             torch.no_grad()(lambda prompt: model.encode_text(model.tokenize([prompt])).layers)
         )
-        self.frozen_image = cache(self.encode_once)
+        self.frozen_image = cache(partial(call, self, "encode_once", Tensor))
 
     def autocast(self) -> torch.autocast:
         return hardware.autocast(self.model.device, self.config.precision)
@@ -117,7 +137,7 @@ class Learner:
         parts = []
         for path in paths:
             views = episodes.views(self.image_loader(path), rng)
-            with self.autocast():
+            with autocast(self):
                 parts.append(self.model.prefix(self.pixels(views), self.frozen_blocks))
         views_labels = torch.tensor(labels, device=self.model.device).repeat_interleave(episodes.VIEWS)
         return Support(Prefix(*map(torch.cat, zip(*parts, strict=True))), views_labels)
@@ -125,7 +145,7 @@ class Learner:
     @torch.no_grad()
     def encode_files(self, paths: Sequence[Path]) -> Tensor:
         images = self.pixels([self.image_loader(path) for path in paths])
-        with self.autocast():
+        with autocast(self):
             return self.encode_image(images, layers=False).final.float()
 
     def encode_once(self, path: Path) -> Tensor:
@@ -136,3 +156,37 @@ class Learner:
             return torch.cat([self.frozen_image(path) for path in paths])
         size = self.config.batch_size
         return torch.cat([self.encode_files(paths[i : i + size]) for i in range(0, len(paths), size)])
+
+
+# ---- Calling a researcher's own parts ----
+
+
+def call(learner: Learner, name: str, kind: type, *args: Any) -> Any:
+    """The learner's method `name`, which gives a `kind`. If it uses that name for something else, ours."""
+    own = getattr(learner, name, None)
+    if (inspect.ismethod(own) or inspect.isfunction(own)) and len(required(own)) == len(args):
+        found = own(*args)
+        if isinstance(found, kind):
+            return found
+    return getattr(Learner, name)(learner, *args)
+
+
+def required(function: Any) -> list[str]:
+    asked = inspect.signature(function).parameters.values()
+    return [x.name for x in asked if x.default is x.empty and x.kind == x.POSITIONAL_OR_KEYWORD]
+
+
+def tuned_tensors(learner: Learner) -> list[nn.Parameter]:
+    return call(learner, "tuned", list)
+
+
+def autocast(learner: Learner) -> AbstractContextManager[Any]:
+    return call(learner, "autocast", AbstractContextManager)
+
+
+def call_auxiliary(auxiliary: nn.Module, image: Tensor, text: Tensor, labels: Tensor) -> Tensor:
+    """A loss gets the labels if it asks for them: by that name, or as a third argument with no default."""
+    forward = getattr(auxiliary, "forward", auxiliary)
+    if "labels" in inspect.signature(forward).parameters:
+        return auxiliary(image, text, labels=labels)
+    return auxiliary(image, text, labels) if len(required(forward)) == 3 else auxiliary(image, text)

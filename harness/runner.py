@@ -15,6 +15,7 @@ import backbones
 from clip import CLIP
 from episodes import Episode
 from harness import datasets, hardware, results
+from harness.hardware.finite import finite
 from harness.progress import Progress
 from harness.results import Record
 from harness.team import TEAM
@@ -25,8 +26,7 @@ from plumbing.files import locked
 def record(
     index: int, episode: Episode, scores: Tensor, accuracy: float, stop: int | None, start: float
 ) -> Record:
-    if not scores.isfinite().all():
-        raise FloatingPointError(f"episode {index}'s scores are not finite; check the weights, or lower --lr")
+    finite(scores, f"episode {index}'s scores")
     return {
         "episode": index,
         "classes": episode.classes,
@@ -82,13 +82,14 @@ def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Cal
 
         if pending:
             learner = method.learner(model, config)
-            if learner.parameters():
-                stack.callback(learner.image_loader.cancel)
+            loader = learner.image_loader  # a learner's own may be a plain function
+            reads_ahead = learner.parameters() and hasattr(loader, "prefetch")  # untuned, files are read once
+            stack.callback(getattr(loader, "cancel", list))
             with Progress(len(store.share), config.steps, store.accuracies(store.share), device) as progress:
                 for index, following in zip_longest(pending, pending[1:]):
-                    if following is not None and learner.parameters():  # untuned, a file is read once per run
+                    if following is not None and reads_ahead:
                         ahead = draw(dataset, config, following)
-                        learner.image_loader.prefetch(dataset.paths(ahead.support + ahead.query))
+                        loader.prefetch(dataset.paths(ahead.support + ahead.query))
                     record_one(partial(run_episode, method, learner, dataset, index), store, progress)
         return store.summarise(device, scan, precision, data=dataset.describe())
 

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,7 @@ def test_an_adapter_and_its_labels_in_bfloat16(flags, tmp_path, capsys):
 @pytest.mark.parametrize("p", [0.1, 0.25, 0.9])
 def test_dropout_in_float32_is_pytorchs_to_the_last_bit(p):
     x, outcomes = torch.randn(7, 31, 13).mT.requires_grad_(), []
-    for dropout in (layers.Dropout(p), lambda x: F.dropout(x, p)):
+    for dropout in (partial(layers.bulk_dropout, torch.nn.Dropout(p)), lambda x: F.dropout(x, p)):
         torch.manual_seed(0)
         y = dropout(x)
         outcomes.append([y, *torch.autograd.grad(y, x, x), torch.rand(1)])
@@ -83,8 +84,8 @@ def test_dropout_in_float32_is_pytorchs_to_the_last_bit(p):
 def test_dropout_in_half_precision_keeps_each_value_independently():
     torch.manual_seed(0)
     with torch.autocast("cpu"):
-        y = layers.Dropout(0.25)(torch.full((50_001, 5), 3.0))
-        assert layers.Dropout(0.25).eval()(y) is y
+        y = layers.bulk_dropout(torch.nn.Dropout(0.25), torch.full((50_001, 5), 3.0))
+        assert layers.bulk_dropout(torch.nn.Dropout(0.25).eval(), y) is y
     assert y.unique().tolist() == [0, 4]
     lanes = y.flatten()[:250_000].view(-1, 4).T / 4  # the four parts of a random word
     assert (lanes.mean(1) - 0.75).abs().max() < 0.01 and (lanes.corrcoef() - torch.eye(4)).abs().max() < 0.02

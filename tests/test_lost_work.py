@@ -49,7 +49,8 @@ def test_a_killed_fit_continues_to_the_same_adapter(job, tmp_path, monkeypatch, 
     at_step(kill, interrupt)
     assert refusal(train.main, argv(job)) == "130"
     train.main(argv(job))
-    assert at_step.count == 26 and not list(tmp_path.glob(".*"))
+    assert at_step.count == 26 or (precision == "float16" and at_step.count < 32)  # with the overflows
+    assert not list(tmp_path.glob(".*"))
     train.main(argv(job | {"save": tmp_path / "whole"}))
     assert (job["save"] / adapter.WEIGHTS).read_bytes() == (tmp_path / "whole" / adapter.WEIGHTS).read_bytes()
     assert stops[0] == stops[1] and (precision == "float16" or 3 < stops[0] < 20)

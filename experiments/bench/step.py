@@ -24,7 +24,7 @@ from experiments.bench.measure import agree, clock, race
 from experiments.bench.models import write_random
 from harness import hardware
 from harness.cli import answer
-from harness.released import compiled
+from harness.hardware.compiling import compiled
 
 PROMPTS = [f"a photo of a {name}." for name in ("forest", "river", "highway", "pasture", "lake")]
 

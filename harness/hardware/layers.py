@@ -1,40 +1,120 @@
-"""A faster step on a CPU, applied from outside. In float32 no value changes."""
+"""Faster forms of a model's layers, swapped in from outside during a fit. In float32 no value changes."""
 
 import ctypes
 import math
 import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-import lora
+from clip import CLIP, Attention
+from harness.hardware import half_type
+from lora import LoRA
 
 
-class Dropout(nn.Dropout):
-    """PyTorch's CPU dropout draws and tests one value at a time. This draws the bits in bulk."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and 0 < self.p < 1 and x.is_cpu):
-            return super().forward(x)
-        if torch.is_autocast_enabled("cpu"):  # four values from each 64-bit word
-            words = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
-            keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= int(self.p * 2**16) - 2**15
-        else:  # PyTorch's own mask, which takes 53 bits of a word for each value
-            words = torch.empty_like(x, dtype=torch.int64).random_()
-            keep = words.bitwise_and_(2**53 - 1) < math.ceil((1 - self.p) * 2**53)
-        return (x * keep.view(torch.uint8)).mul_(1 / x.new_tensor(1 - self.p))
-
-
-def keep_freed_memory() -> None:
-    """glibc returns large tensors to the system, so every step pays again for their page faults."""
-    if platform.libc_ver()[0] == "glibc":
+def keep_freed_memory(device: torch.device) -> None:
+    """For the whole process. glibc returns large tensors to the system, so each step pays for page faults."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-4, 0)  # M_MMAP_MAX: take all memory from the heap
         mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
 
 
-def speed_up(model: nn.Module) -> None:
-    keep_freed_memory()
-    for adapter in lora.adapters(model).values():
-        if type(adapter.dropout) is nn.Dropout:
-            adapter.dropout = Dropout(adapter.dropout.p).train(adapter.dropout.training)
+def bulk_dropout(layer: nn.Dropout, x: Tensor) -> Tensor:
+    """PyTorch's CPU dropout draws and tests one value at a time. This draws the bits in bulk."""
+    if not (layer.training and 0 < layer.p < 1):
+        return nn.Dropout.forward(layer, x)
+    if torch.is_autocast_enabled("cpu"):  # four values from each 64-bit word
+        words = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+        keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= int(layer.p * 2**16) - 2**15
+    else:  # PyTorch's own mask, which takes 53 bits of a word for each value
+        words = torch.empty_like(x, dtype=torch.int64).random_()
+        keep = words.bitwise_and_(2**53 - 1) < math.ceil((1 - layer.p) * 2**53)
+    kept_share = torch.tensor(1 - layer.p, dtype=torch.promote_types(x.dtype, torch.float32))
+    return (x * keep.view(torch.uint8)).mul_(1 / kept_share)
+
+
+def plain_attention(attn: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On a CPU in bfloat16, two products have a much faster backward pass than the fused kernel."""
+    if q.dtype != torch.bfloat16:
+        return Attention.attend(attn, q, k, v)
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT  # (b, heads, n, n)
+    if attn.causal:
+        scores = scores + scores.new_full(scores.shape[2:], -math.inf).triu(1)
+    return attn.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
+def joined_linear(layers: list[nn.Linear], kept: dict[torch.dtype, Any], x: Tensor) -> Tensor:
+    """The frozen layers' outputs, side by side. Autocast would cast their weights again in every call."""
+    if (half := torch.get_autocast_dtype(x.device.type)) not in kept:
+        biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
+        bias = torch.cat(biases).to(half) if biases else None
+        kept[half] = torch.cat([layer.weight for layer in layers]).to(half), bias
+    return F.linear(x, *kept[half])
+
+
+def cast_once_linear(layer: nn.Linear, kept: dict[torch.dtype, Any], input: Tensor) -> Tensor:
+    if not torch.is_autocast_enabled(input.device.type):
+        return nn.Linear.forward(layer, input)
+    return joined_linear([layer], kept, input)
+
+
+def joined_qkv(attn: Attention, kept: dict[torch.dtype, Any], x: Tensor) -> list[Tensor]:
+    """`Attention.split` with one cast of x, one product for the three bases, and two for their LoRAs."""
+    if not torch.is_autocast_enabled(x.device.type):
+        return Attention.split(attn, x)
+    layers: list[Any] = [attn.q, attn.k, attn.v]
+    rows = x.flatten(0, 1).to(torch.get_autocast_dtype(x.device.type))  # (b n, w)
+    bases = [getattr(layer, "base", layer) for layer in layers]
+    qkv = joined_linear(bases, kept, rows).unflatten(1, (3, -1)).transpose(0, 1)  # (3, b n, w)
+    if isinstance(first := layers[0], LoRA):
+        A = torch.cat([layer.A for layer in layers]).view(3, *first.A.shape)
+        B = torch.cat([layer.B for layer in layers]).view(3, *first.B.shape)
+        low = first.dropout(rows.expand(3, -1, -1)) @ A.mT  # each of the three has its own mask
+        qkv = torch.baddbmm(qkv, low, B.mT, alpha=first.scale)
+    return list(qkv.view(3, *x.shape[:2], attn.heads, -1).transpose(2, 3))
+
+
+def is_frozen_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and not any(p.requires_grad for p in layer.parameters())
+
+
+def can_join(attn: Attention) -> bool:
+    """q, k and v are alike and plain: frozen layers, or LoRAs on them, which no outside code watches."""
+    layers: list[Any] = [attn.q, attn.k, attn.v]
+    for part in (part for layer in layers for part in layer.modules()):
+        hooks = (part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks)
+        plain = type(part) in (LoRA, nn.Dropout) or (is_frozen_linear(part) and part.bias is not None)
+        if any(hooks) or not plain or "forward" in vars(part):
+            return False
+    return len({(x.A.shape, x.scale, x.dropout.p) if type(x) is LoRA else None for x in layers}) == 1
+
+
+@contextmanager
+def swap_in_fast_layers(model: CLIP, config: Any, for_cpu: bool = True) -> Iterator[None]:
+    """Inside the block, `model`'s layers compute by the functions above. Afterwards they are as before."""
+    half = half_type(model.device, config.precision)
+    on_cpu = for_cpu and model.device.type == "cpu"
+    with ExitStack() as undo:
+
+        def swap(layer: nn.Module, method: str, function: Callable[..., Any], *args: Any) -> None:
+            if method not in vars(layer):
+                setattr(layer, method, partial(function, layer, *args))
+                undo.callback(delattr, layer, method)
+
+        for layer in () if config.compile else model.modules():  # the compiler makes its own
+            if on_cpu and isinstance(layer, LoRA) and type(layer.dropout) is nn.Dropout:
+                swap(layer.dropout, "forward", bulk_dropout)
+            if half and is_frozen_linear(layer):
+                swap(layer, "forward", cast_once_linear, {})
+            if half and isinstance(layer, Attention):
+                if type(layer).split is Attention.split and can_join(layer):
+                    swap(layer, "split", joined_qkv, {})
+                if type(layer).attend is Attention.attend and on_cpu:
+                    swap(layer, "attend", plain_attention)
+        yield

@@ -24,11 +24,12 @@ from episodes import VIEWS
 from harness import hardware, probing, results
 from harness.cli import answer
 from harness.datasets import Dataset, copies, images
+from harness.hardware.finite import finite
 from harness.learner import Learner, StreamedSupport, Support
 from harness.progress import Progress
 from harness.runner import load_model
 from harness.saved import adapter, checks, kept_probe, report
-from harness.saved.checkpoint import Checkpoint, Resumable
+from harness.saved.checkpoint import Checkpoint
 from harness.team import TEAM
 from plumbing.console import say
 from plumbing.files import atomic
@@ -192,9 +193,7 @@ class Job:
         """By Eq. 1."""
         text = F.normalize(self.learner.encode_text().final.float(), dim=1)
         cosines = self.each_batch(dataset, lambda image: F.normalize(image, dim=1) @ text.T)
-        if not cosines.isfinite().all():
-            raise FloatingPointError("the scores are not finite; check the weights, or lower --lr")
-        return cosines.argmax(1).tolist()
+        return finite(cosines).argmax(1).tolist()
 
     def support(self, rng: random.Random) -> Support | StreamedSupport:
         paths, labels = self.dataset.labelled()
@@ -211,7 +210,8 @@ class Job:
         identity = hashlib.sha256(json.dumps(described, default=str).encode())
         identity.update(torch.stack(self.thumbnails).numpy().tobytes())
         folder = self.folder.resolve()
-        return Checkpoint(folder.with_name(f".{folder.name}.progress"), identity.hexdigest())
+        file = folder.with_name(f".{folder.name}.progress")
+        return Checkpoint(file, identity.hexdigest(), auxiliary, self.config.stop)
 
     def tune(self, fit: Callable[..., Any], auxiliary: Any, rng: random.Random) -> dict[str, Any]:
         tuned = self.learner.parameters()
@@ -221,14 +221,13 @@ class Job:
         checkpoint = self.checkpoint(auxiliary)
 
         def on_step(step: Any) -> None:
-            if step.number > checkpoint.done:
-                self.status.step(step.number)
+            checkpoint.add(step)
+            self.status.step(step.number)
 
         with tempfile.TemporaryFile(dir=self.folder.resolve().parent) as room:  # held free for the adapter
             room.write(bytes(sum(p.nbytes for p in tuned) + 2**20))
             room.flush()
-            stepper = partial(Resumable, checkpoint, auxiliary)
-            fit(self.learner, auxiliary, self.support(rng), rng, on_step, stepper)
+            fit(self.learner, auxiliary, self.support(rng), rng, on_step, None, checkpoint.resume)
         first_image = checks.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
         self.labels(first_image)  # so that a fit which diverged is never written
         self.write(partial(adapter.write, model=self.model, config=self.config, card=self.card))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import clip
 import probe
+from harness.hardware.finite import finite
 from harness.results import write_json
 from harness.saved import adapter
 
@@ -50,9 +51,7 @@ def deal_folds(labels: list[int], groups: list[int], seed: int) -> Tensor:
 
 def fit(x: Tensor, labels: Tensor, text: Tensor, groups: Tensor, seed: int) -> tuple[Kept, Tensor, Tensor]:
     """The probe, each image's cross-validated scores, and a mask of the images that have them."""
-    if not (x.isfinite().all() and text.isfinite().all()):
-        raise FloatingPointError("the features are not finite; check the weights")
-    fitted = probe.fit(x, labels, text)
+    fitted = probe.fit(finite(x, "the features"), labels, finite(text, "the features"))
     folds = deal_folds(labels.tolist(), groups.tolist(), seed)
     scores, held = probe.cross_validate(x, labels, text, folds), folds >= 0
     evidence = (scores[held], labels[held]) if held.any() else (probe.scores(fitted, x), labels)
