@@ -14,8 +14,9 @@ from typing import Any
 
 from experiments import figures, lost_layers
 from experiments.command import command
+from experiments.grid import interval
 from experiments.text_layers import Config
-from harness import cli, results
+from harness import cli
 
 ORDER = ["zeroshot", "lora", "vtt"]
 BARS = {"own_cosine": ("its own class", figures.BLUE), "other_cosine": ("the other classes", figures.ORANGE)}
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             found = numbers[method] = {}
             for key in BARS:
                 values = [record[key] for record in records]
-                found |= {key: fmean(values), f"{key}_ci95": results.interval(values)}
+                found |= {key: fmean(values), f"{key}_ci95": interval(values)}
             cli.answer(f"{method}: own class {found['own_cosine']:.4f}, others {found['other_cosine']:.4f}")
 
         axes = figure.subplots()

@@ -10,13 +10,14 @@ episode, which cancels how hard each one is.
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from clip import read_json
 from experiments import grid, paper
+from experiments.grid import estimate
 from experiments.grid import markdown as text
 from harness import cli, results
+from plumbing import console
 from plumbing.console import say
 
 
@@ -46,17 +47,8 @@ class Run:
         return [a["accuracy"] - b["accuracy"] for a, b in pairs] if same else []
 
 
-def estimate(values: list[float], sign: str = "") -> str:
-    ci95 = results.interval(values)
-    return f"{fmean(values):{sign}.2f}" + ("" if ci95 is None else f" ± {ci95:.2f}")
-
-
 def table(folders: Sequence[Path]) -> str:
-    runs = list(map(Run, folders))
-    rows = [
-        ["Run", "Method", "Shots", "Episodes", "Accuracy, %", "Paired difference", "The paper's"],
-        ["---"] * 7,
-    ]
+    runs, rows = list(map(Run, folders)), []
     for i, run in enumerate(runs):
         paired = ""
         for other in runs[:i]:
@@ -70,14 +62,11 @@ def table(folders: Sequence[Path]) -> str:
         changes = [
             f"{key} {run.settings[key]}" for key in ("tune", "remove", "emphasize") if run.settings.get(key)
         ]
-        cells = (
-            run.folder,
-            ", ".join([run.settings["method"], *changes]),
-            run.settings["shots"],
-            len(run.records),
-        )
+        method = ", ".join([run.settings["method"], *changes])
+        cells = run.folder, method, run.settings["shots"], len(run.records)
         rows.append([*map(text, cells), accuracy, paired, paper.figure(run.settings, run.summary)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    header = ["Run", "Method", "Shots", "Episodes", "Accuracy, %", "Paired difference", "The paper's"]
+    return console.table(header, rows)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

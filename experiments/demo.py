@@ -8,11 +8,11 @@ from experiments import frozen
 from experiments.command import command, load
 from harness import cli, hardware, probing
 from harness.progress import Progress
-from plumbing.console import say
+from plumbing.console import say, table
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with command(train.Config, __doc__, argv, preset="quick", model="siglip2", shots=1) as config:
+    with command(train.Config, __doc__, argv, preset="quick", model="clip-b32", shots=1) as config:
         dataset, model = load(config)
         dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
         say(f"{config.model} on {hardware.describe(model.device, config.precision)}")
@@ -22,14 +22,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             train.Method("probe (ours, no tuning)", lambda *_: shared, None, probing.classify),
             replace(train.METHODS["vtt"], name=f"VtT, {config.steps} steps"),  # last: it changes the model
         ]
-        rows = [f"| One {config.ways}-way {config.shots}-shot episode | Accuracy, % |", "|---|---|"]
-        with Progress(None, config.steps, [], model.device) as progress:
+        rows = []
+        with Progress(None, config, [], model.device) as progress:
             for method in methods:
                 progress.note(f"running {method.name}")
                 learner = method.learner(model, config)
                 record = train.run_episode(method, learner, dataset, 0, lambda x: progress.step(x.number))
-                rows.append(f"| {method.name} | {record['accuracy']:.2f} |")
-        cli.answer("\n".join(rows))
+                rows.append([method.name, f"{record['accuracy']:.2f}"])
+        cli.answer(table([f"One {config.ways}-way {config.shots}-shot episode", "Accuracy, %"], rows))
 
 
 if __name__ == "__main__":

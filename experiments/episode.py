@@ -104,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         dataset, model = load(config)
         dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
         dataset = check_replay(folder, config, dataset) if replay else dataset
-        with Progress(1, config.steps, [], model.device) as progress:
+        with Progress(1, config, [], model.device) as progress:
 
             def watch(step: train.Step) -> None:
                 steps.append(step)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT = 1
-BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#555555"
+BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#555555"
 
 
 def new(width: float, height: float) -> "Figure":

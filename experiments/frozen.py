@@ -1,6 +1,6 @@
 """Zero-shot, the nearest class mean and the probe on the same episodes, with each image encoded once.
 
-    python -m experiments.frozen --data eurosat --model siglip2 --out runs/frozen
+    python -m experiments.frozen --data eurosat --out runs/frozen
 
 It takes train.py's flags, and runs 1 and 5 shots.
 """
@@ -35,7 +35,7 @@ CLASSIFIERS: dict[str, Any] = {"zeroshot": zero_shot, "nearest-mean": nearest_me
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with command(train.Config, __doc__, argv) as config:
+    with command(train.Config, __doc__, argv, method="probe") as config:
         dataset, model = load(config)
         learner, runs = probing.ProbeLearner(model, config), []
         paths = dataset.for_episodes(config.ways, 1 + config.queries).labelled()[0]

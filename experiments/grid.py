@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness import results
+from plumbing import console
 
 FEW = 100  # episodes, below which the interval is Student's
 COLUMN = ("data", "names", "ways", "shots")
@@ -35,13 +36,22 @@ def student(freedom: int) -> float:
     return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
 
 
+def interval(values: list[float]) -> float | None:
+    """Half the width of the mean's 95% interval, in every table and figure."""
+    half = results.interval(values)
+    return half and half * (student(len(values) - 1) / 1.96 if len(values) < FEW else 1)
+
+
+def estimate(values: list[float], sign: str = "") -> str:
+    half = interval(values)
+    return f"{fmean(values):{sign}.2f}" + ("" if half is None else f" ± {half:.2f}")
+
+
 def cell(values: list[float], best: bool, is_latex: bool) -> str:
-    mean = f"{fmean(values):.2f}"
-    mean = (rf"\textbf{{{mean}}}" if is_latex else f"**{mean}**") if best else mean
-    if (half := results.interval(values)) is None:
-        return mean
-    half *= student(len(values) - 1) / 1.96 if len(values) < FEW else 1
-    return mean + (r" $\pm$ " if is_latex else " ± ") + f"{half:.2f}"
+    mean, space, rest = estimate(values).partition(" ")
+    if best:
+        mean = rf"\textbf{{{mean}}}" if is_latex else f"**{mean}**"
+    return mean + space + (rest.replace("±", r"$\pm$") if is_latex else rest)
 
 
 def varying(runs: Sequence[Any]) -> set[str]:
@@ -87,8 +97,7 @@ def table(runs: Sequence[Any], style: str) -> str:
     counts = " to ".join(map(str, sorted({pick(map(len, values.values())) for pick in (min, max)})))
     note = f"Accuracy in percent over {counts} episodes, with 95% intervals (Student's t below {FEW})."
     if not is_latex:
-        lines.insert(1, ["---"] * len(lines[0]))
-        return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", note])
+        return f"{console.table(lines[0], lines[1:])}\n\n{note}"
     header, *body = (" & ".join(line) + r" \\" for line in lines)
     begin = rf"\begin{{tabular}}{{l{'c' * len(columns)}}}"
     return "\n".join([f"% {note}", begin, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"])

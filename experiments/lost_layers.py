@@ -1,6 +1,6 @@
-"""Figure 1: accuracy with each text block skipped, against the full text encoder.
+"""Table 8 and Figure 1: accuracy with each text block skipped or emphasised, against the full encoder.
 
-    python -m experiments.lost_layers --data eurosat --out runs/sweep     # zero-shot
+    python -m experiments.lost_layers --data eurosat --per-class 200      # zero-shot: a cell of Table 8
     python -m experiments.lost_layers --data eurosat --method vtt         # after tuning with all blocks
     python -m experiments.lost_layers --data eurosat --method lora --shots 1 --remove 4    # Tables 1 and 9
 
@@ -15,10 +15,12 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import train
-from experiments import figures
+from experiments import compare, figures, paper
 from experiments.command import command
+from experiments.grid import estimate, interval, markdown
 from experiments.text_layers import Config, altered, measured
 from harness import cli, results
+from plumbing.console import table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,12 +61,12 @@ def summarise(records: list[results.Record]) -> dict[str, Any]:
     numbers: dict[str, Any] = {
         "episodes": len(full),
         "full": fmean(full),
-        "full_ci95": results.interval(full),
+        "full_ci95": interval(full),
     }
     for key in ("without_layer", "with_emphasis"):
         blocks = list(zip(*(record[key] for record in records), strict=True))
         gains = [[x - y for x, y in zip(block, full, strict=True)] for block in blocks]
-        numbers |= {key: list(map(fmean, blocks)), f"{key}_paired_ci95": list(map(results.interval, gains))}
+        numbers |= {key: list(map(fmean, blocks)), f"{key}_paired_ci95": list(map(interval, gains))}
     if len(records) > 1 and all("right_without_layer" in record for record in records):
         numbers["images"] = len({path for record in records for path in record["query"]})
         numbers["without_layer_sample_ci95"] = [
@@ -73,6 +75,35 @@ def summarise(records: list[results.Record]) -> dict[str, Any]:
         ]
     best = numbers["without_layer"].index(max(numbers["without_layer"])) + 1
     return numbers | {"best_layer_picked_after_the_fact": best}
+
+
+def report(run: compare.Run, records: list[results.Record], numbers: dict[str, Any]) -> str:
+    """Each block's accuracy, then the best of them as Table 8 has it."""
+    changes = {"Masked": "without_layer", "Emphasize": "with_emphasis"}
+    full = [record["accuracy"] for record in records]
+    by_block, best = [], [["Full", "", estimate(full), ""]]
+    for name, key in changes.items():
+        by_block.append([name, *(f"{x:.1f}" for x in numbers[key])])
+        block = numbers[key].index(max(numbers[key]))
+        values = [record[key][block] for record in records]
+        gains = [x - y for x, y in zip(values, full, strict=True)]
+        best.append([name, str(block + 1), estimate(values), estimate(gains, "+")])
+    theirs = [*paper.full_and_masked(run.settings, run.summary), "", "", ""]
+    rows = [[*row, figure] for row, figure in zip(best, theirs, strict=False)]
+
+    images, count = run.summary["data"]["images"], run.summary["config"].get("per_class")
+    drawn = f", a seeded draw of {count:,} per class" if count else ""
+    notes = [
+        f"{markdown(run.source('model'))} on {images:,} images of {markdown(run.source('data'))}{drawn}; "
+        f"{len(records):,} episode(s), with 95% intervals over them.",
+        "Masked and Emphasize are the best of all blocks on these same images, as in the paper.",
+    ]
+    if band := numbers.get("without_layer_sample_ci95"):
+        half = band[numbers["best_layer_picked_after_the_fact"] - 1]
+        notes.append(f"Counting the choice of images too, the interval of Masked's gain is ± {half:.2f}.")
+    each = table(["Block", *range(1, len(by_block[0]))], by_block)
+    summary = table(["Text encoder", "Block", "Accuracy, %", "Gain", "The paper's Table 8"], rows)
+    return "\n\n".join([each, summary, "\n".join(notes)])
 
 
 def draw(axes: "Axes", numbers: dict[str, Any]) -> None:
@@ -89,9 +120,11 @@ def draw(axes: "Axes", numbers: dict[str, Any]) -> None:
     axes.errorbar(
         blocks, values, errors, marker="o", markersize=4, color=figures.BLUE, capsize=2, label=label
     )
+    label = "one emphasised (Eq. 4)"
+    axes.plot(blocks, numbers["with_emphasis"], marker="s", markersize=3, color=figures.GREEN, label=label)
     label = f"best, picked after the fact: {values[best - 1]:.1f}"
     axes.plot(best, values[best - 1], "*", markersize=13, color=figures.ORANGE, label=label, zorder=3)
-    axes.set(xticks=blocks, xlabel="text block skipped", ylabel="accuracy, %")
+    axes.set(xticks=blocks, xlabel="text block", ylabel="accuracy, %")
     axes.legend(frameon=False, fontsize="small")
 
 
@@ -105,8 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         numbers = summarise(records) | {"method": config.method}
         draw(axes := figure.subplots(), numbers)
         axes.set_title(figures.title(config, config.method, len(records)))
-        skipped = ", ".join(f"{value:.1f}" for value in numbers["without_layer"])
-        cli.answer(f"all blocks: {numbers['full']:.2f}%; without block 1, 2, ...: {skipped}")
+        cli.answer(report(compare.Run(folder), records, numbers))
         figures.save(figure, numbers, folder, "lost_layers")
 
 

@@ -71,25 +71,50 @@ ROWS = [
     row(11, "vtt:rnn", "85.9 83.9 36.9 22.2"),
     row(11, "vtt:lstm", "85.8 84.3 37.6 22.1"),
 ]
+# Table 8's Masked rows. Its Full rows are above.
+MASKED = {
+    "clip-rn50": "37.8 39.4 28.1 20.1",
+    "clip-rn101": "35.6 40.3 27.7 20.0",
+    "clip": "44.0 63.2 29.2 21.9",
+    "clip-l14": "55.2 71.2 29.8 22.5",
+}
+
+
+def find_row(settings: dict[str, Any], summary: dict[str, Any]) -> Row | None:
+    """The experiment with this run's weights, recipe and classes, whichever of their images it used."""
+    data, config, settings = summary.get("data", {}), summary.get("config", {}), results.ADDED | settings
+    if (name := data.get("benchmark")) not in SETS or config.get("names") or data["classes"] != SETS[name][0]:
+        return None
+    hashes = {named.weights.sha256: key for key, named in backbones.MODELS.items()}
+    model = hashes.get(settings["model"], config.get("model"))
+    for row in ROWS:
+        if (row.method, row.flags["model"]) != (settings["method"].removesuffix("+measures"), model):
+            continue
+        recipe = asdict(train.Config()) | train.recipe(data=name, **row.flags)
+        keys = settings.keys() - {"data", "names", "model", "method", "seed", "activation"}
+        if row.method == "zeroshot":  # which has no use for the rest
+            keys &= {"ways", "queries", "template", "remove", "emphasize"}
+        usual = settings["activation"] in (None, backbones.MODELS[row.flags["model"]].activation)
+        if usual and all(settings[key] == recipe.get(key) for key in keys):
+            return row
+    return None
+
+
+def column(figures: str, summary: dict[str, Any]) -> str:
+    return figures.split()[list(SETS).index(summary["data"]["benchmark"])]
 
 
 def figure(settings: dict[str, Any], summary: dict[str, Any]) -> str:
     """The paper's figure for a run on a whole set with its recipe; otherwise nothing."""
-    data, config, settings = summary.get("data", {}), summary.get("config", {}), results.ADDED | settings
-    if (name := data.get("benchmark")) not in SETS or config.get("names"):
+    row = find_row(settings, summary)
+    if not row or summary["data"]["images"] not in SETS[summary["data"]["benchmark"]][1]:
         return ""
-    if data["classes"] != SETS[name][0] or data["images"] not in SETS[name][1]:
-        return ""
-    hashes = {named.weights.sha256: key for key, named in backbones.MODELS.items()}
-    model = hashes.get(settings["model"], config.get("model"))
-    for table, method, figures, flags in ROWS:
-        if (method, flags["model"]) != (settings["method"].removesuffix("+measures"), model):
-            continue
-        recipe = asdict(train.Config()) | train.recipe(data=name, **flags)
-        keys = settings.keys() - {"data", "names", "model", "method", "seed", "activation"}
-        if method == "zeroshot":  # which has no use for the rest
-            keys &= {"ways", "queries", "template", "remove", "emphasize"}
-        usual = settings["activation"] in (None, backbones.MODELS[flags["model"]].activation)
-        if usual and all(settings[key] == recipe.get(key) for key in keys):
-            return f"{figures.split()[list(SETS).index(name)]} (Table {table})"
-    return ""
+    return f"{column(row.figures, summary)} (Table {row.table})"
+
+
+def full_and_masked(settings: dict[str, Any], summary: dict[str, Any]) -> list[str]:
+    """Table 8's two figures for a zero-shot sweep; otherwise nothing."""
+    row = find_row(settings, summary)
+    if not row or row.table != 8:
+        return []
+    return [column(figures, summary) for figures in (row.figures, MASKED[row.flags["model"]])]

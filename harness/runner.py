@@ -56,10 +56,18 @@ def curves(steps: list[Any]) -> dict[str, list[float]]:
     }
 
 
+def describe(config: Any, method: str) -> str:
+    steps = 0 if {config.method, method} & {"zeroshot", "probe"} else config.steps
+    counts = {"way": config.ways, "shot": config.shots, "step": steps, "episode": config.episodes}
+    sizes = ", ".join(f"{count:,} {word}{'s' * (count != 1)}" for word, count in counts.items())
+    return f"{method} with {config.model}: {sizes}"
+
+
 def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Callable[..., Record]) -> Record:
     """The arguments are train.py's. Returns the summary."""
     team = TEAM.get()
     device = hardware.find_device(config.device, team.local_rank)
+    say(describe(config, method.name))
     scan = hardware.find_scan(device, config.scan)
     precision = hardware.find_precision(device, config.precision)
     with ExitStack() as stack:
@@ -71,9 +79,7 @@ def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Cal
                 stack.enter_context(locked(results.locate(flags, identity)[1]))
             store = results.Results(flags, identity, team, precision=precision)
             where = hardware.describe(device, config.precision)
-            say(
-                f"{method.name} with {config.model} on {where}; scan backend: {scan}; results: {store.folder}"
-            )
+            say(f"running on {where}; scan backend: {scan}; results: {store.folder}")
             store.say_if_stored()
             if not store.records:
                 dataset.check_fingerprinted()
@@ -85,7 +91,9 @@ def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Cal
             loader = learner.image_loader  # a learner's own may be a plain function
             reads_ahead = learner.parameters() and hasattr(loader, "prefetch")  # untuned, files are read once
             stack.callback(getattr(loader, "cancel", list))
-            with Progress(len(store.share), config.steps, store.accuracies(store.share), device) as progress:
+            with Progress(len(store.share), config, store.accuracies(store.share), device) as progress:
+                if not learner.parameters():
+                    progress.share_encoded = config.ways * config.queries / dataset.size
                 for index, following in zip_longest(pending, pending[1:]):
                     if following is not None and reads_ahead:
                         ahead = draw(dataset, config, following)

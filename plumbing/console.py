@@ -1,8 +1,9 @@
-"""What a program tells the user while it works. All of it goes to standard error."""
+"""What a program tells the user: notes and progress on standard error, and tables as text."""
 
 import shutil
 import sys
 import time
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Self
 
@@ -19,6 +20,12 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """In Markdown. The cells are not escaped."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 class StatusLine:

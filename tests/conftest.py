@@ -129,12 +129,15 @@ def argv(flags):
     return [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
 
 
-@pytest.fixture(scope="session")
-def real_siglip():
+def real_models():
+    return os.environ.get("VTT_MODELS", "clip-b32").split()
+
+
+def real(name):
     try:
-        return backbones.load("siglip2")
+        return backbones.load(name)
     except DownloadError as error:
-        pytest.skip(f"SigLIP 2's weights are out of reach: {error}")
+        pytest.skip(f"{name}'s weights are out of reach: {error}")
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import train
 from conftest import COLOURS, ROOT, argv, make_images, make_transformers_clip
-from harness import progress, results
+from harness import datasets, progress, results
 from harness.datasets import DEMO
 
 
@@ -213,10 +213,21 @@ def test_time_left_ignores_episodes_of_an_earlier_process(monkeypatch, capsys):
     ]
 
 
-def test_a_zero_shot_run_does_not_forecast_from_its_slow_first_episodes(flags, capsys):
-    train.main(argv(flags | {"method": "zeroshot"}))
-    lines = [line for line in capsys.readouterr().err.splitlines() if "| mean" in line]
-    assert lines and not any("left" in line for line in lines)
+@pytest.mark.parametrize("method, steps", [("vtt", "4 steps"), ("zeroshot", "0 steps")])
+def test_the_first_line_states_the_protocol(flags, capsys, method, steps):
+    train.main(argv(flags | {"method": method, "episodes": 1}))
+    first = capsys.readouterr().err.splitlines()[0]
+    assert first == f"{method} with {flags['model']}: 3 ways, 2 shots, {steps}, 1 episode"
+
+
+def test_a_draw_from_each_class_is_seeded_nested_and_kept_apart(flags):
+    def drawn(count, seed=0):
+        return datasets.named_by(train.Config(per_class=count, seed=seed)).classes
+
+    assert {len(paths) for paths in drawn(7).values()} == {7} and drawn(99) == drawn(None)
+    assert drawn(7) == drawn(7) != drawn(7, seed=1) and set(drawn(7)["bag"]) < set(drawn(8)["bag"])
+    assert train.run(train.configure(**flags, per_class=6))["data"]["images"] == 36
+    assert "data differs" in refusal(train.main, argv(flags | {"per_class": 7}))
 
 
 def test_a_method_of_ones_own_runs_through_the_same_loop(flags):

@@ -37,14 +37,14 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def test_the_table_by_hand(capsys):
-    # The differences are 2, 4, 6: their deviation is 2, and 1.96 * 2 / sqrt(3) = 2.26.
+    # The differences are 2, 4, 6: their deviation is 2, and with Student's t, 4.303 * 2 / sqrt(3) = 4.97.
     write("lora", [50, 70, 90], method="lora"), write("a|b", [52, 74, 96, 98]), write("other", [60], seed=1)
     Path("other/summary.json").unlink()
     compare.main(["lora", "a|b", "other"])
     out, err = capsys.readouterr()
     assert out.splitlines()[2:] == [
-        "| lora | lora | 5 | 3 | 70.00 ± 22.63 |  | 93.31 (Table 2) |",
-        "| a\\|b | vtt | 5 | 4 | 80.00 ± 21.17 | +4.00 ± 2.26 against lora, on 3 | 94.58 (Table 2) |",
+        "| lora | lora | 5 | 3 | 70.00 ± 49.68 |  | 93.31 (Table 2) |",
+        "| a\\|b | vtt | 5 | 4 | 80.00 ± 34.37 | +4.00 ± 4.97 against lora, on 3 | 94.58 (Table 2) |",
         "| other | vtt | 5 | 1 | 60.00 | refused: different episodes |  |",
     ]
     assert "other is not paired" in err and "no run's folder" in refusal(compare.main, ["absent"])

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import backbones
 import episodes
 import train
-from conftest import COLOURS, argv, refusal
+from conftest import COLOURS, argv, real, refusal
 from experiments import alignment, attention, episode, lost_layers, maple, name_attention, text_layers
 from harness import datasets, results
 from harness.datasets import DEMO
@@ -84,7 +84,7 @@ def test_paired_intervals_by_hand():
     found = lost_layers.summarise(records)
     assert (found["full"], found["without_layer"], found["with_emphasis"]) == (70, [74, 60], [60, 74])
     assert found["best_layer_picked_after_the_fact"] == 1
-    assert found["without_layer_paired_ci95"] == pytest.approx([1.96 * 2 / 3**0.5, 0])
+    assert found["without_layer_paired_ci95"] == pytest.approx([4.303 * 2 / 3**0.5, 0], rel=1e-3)
 
 
 def swept(classes, query, whole, skipped):
@@ -272,9 +272,9 @@ def test_a_baseline_adapter_is_drawn_whole_and_without_a_block(flags, tmp_path):
     assert [column["maps"][0]["similarity"] for column in columns] == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_real_map_finds_the_object(real_siglip):
+def test_a_real_map_finds_the_object():
     image = Image.new("RGB", (224, 224))
-    image.paste(episodes.load_image(min((DEMO / "bag").iterdir()), 112))
-    heat = torch.tensor(attention.grad_cam(real_siglip, image, "a photo of a bag.")["map"])
-    bag, *empty = heat.view(2, 7, 2, 7).sum((1, 3)).flatten()
+    image.paste(episodes.load_image(min((DEMO / "bag").iterdir()), 96))
+    heat = torch.tensor(attention.grad_cam(real("clip-b32"), image, "a photo of a bag.")["map"])
+    bag, *empty = (heat[y : y + 3, x : x + 3].sum() for y in (0, 4) for x in (0, 4))
     assert bag > max(empty)

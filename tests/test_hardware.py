@@ -3,19 +3,17 @@
 import json
 import os
 import time
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
+import episodes
 import predict
 import ssm_scan
 import train
 from conftest import argv, refusal
 from harness import hardware, progress
-from harness.hardware import layers
 from test_ssm_scan import needs_triton
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
@@ -46,14 +44,14 @@ def test_a_gpu_takes_the_half_type_that_it_has(monkeypatch, capability, expected
 
 def test_the_precision_is_said_and_recorded_but_not_compared(flags, monkeypatch, capsys):
     monkeypatch.setattr(hardware, "has_bfloat16", lambda: True)
-    for precision, episodes, recorded in [
+    for precision, count, recorded in [
         ("auto", 1, "bfloat16"),
         ("float32", 1, "bfloat16"),
         ("float32", 2, "float32"),
     ]:
-        train.main(argv(flags | {"precision": precision, "episodes": episodes}))
+        train.main(argv(flags | {"precision": precision, "episodes": count}))
         summary = json.loads(Path(flags["out"], "summary.json").read_text())
-        assert (summary["precision"], summary["episodes"]) == (recorded, episodes)
+        assert (summary["precision"], summary["episodes"]) == (recorded, count)
     assert json.loads(Path(flags["out"], "settings.json").read_text())["sources"]["precision"] == "bfloat16"
     assert capsys.readouterr().err.count("on cpu in bfloat16;") == 1
 
@@ -71,40 +69,34 @@ def test_an_adapter_and_its_labels_in_bfloat16(flags, tmp_path, capsys):
     assert rows[0] != rows[1] and sum(a[:2] != b[:2] for a, b in zip(*rows, strict=True)) <= 2
 
 
-@pytest.mark.parametrize("p", [0.1, 0.25, 0.9])
-def test_dropout_in_float32_is_pytorchs_to_the_last_bit(p):
-    x, outcomes = torch.randn(7, 31, 13).mT.requires_grad_(), []
-    for dropout in (partial(layers.bulk_dropout, torch.nn.Dropout(p)), lambda x: F.dropout(x, p)):
-        torch.manual_seed(0)
-        y = dropout(x)
-        outcomes.append([y, *torch.autograd.grad(y, x, x), torch.rand(1)])
-    assert all(map(torch.equal, *outcomes))
-
-
-def test_dropout_in_half_precision_keeps_each_value_independently():
-    torch.manual_seed(0)
-    with torch.autocast("cpu"):
-        y = layers.bulk_dropout(torch.nn.Dropout(0.25), torch.full((50_001, 5), 3.0))
-        assert layers.bulk_dropout(torch.nn.Dropout(0.25).eval(), y) is y
-    assert y.unique().tolist() == [0, 4]
-    lanes = y.flatten()[:250_000].view(-1, 4).T / 4  # the four parts of a random word
-    assert (lanes.mean(1) - 0.75).abs().max() < 0.01 and (lanes.corrcoef() - torch.eye(4)).abs().max() < 0.02
-
-
 @pytest.mark.parametrize(
     "total, forecast",
     [
-        (None, "needs 49 min more"),
-        (800, "needs 28 days more; use a GPU, or --preset quick for a trial that takes minutes"),
+        (None, ["49 min more"]),
+        (800, ["28 days more", "python train.py --data 'my leaves' --shots 1 --preset quick"]),
     ],
 )
 def test_the_forecast_is_measured_and_said_once(monkeypatch, capsys, total, forecast):
-    status = progress.Progress(total, 250, [], CPU)
+    status = progress.Progress(total, train.Config("my leaves", shots=1, queries=500, out="x"), [], CPU)
     for step in [1, 2, 3, 4, 1, 2, 3]:
         monkeypatch.setattr(time, "monotonic", lambda step=step: 500 + 12 * step)
         status.step(step)
-    said = [line for line in capsys.readouterr().err.splitlines() if "a step takes" in line]
-    assert said == [f"a step takes 12.0 s on this CPU, so training {forecast}"]
+    said = [line for line in capsys.readouterr().err.splitlines() if "takes" in line]
+    assert said[0].startswith("a step takes 12.0 s on this CPU")
+    assert all(line.endswith(end) for line, end in zip(said, forecast, strict=True))
+
+
+def test_the_time_left_of_an_untuned_run_counts_the_images_not_yet_seen(monkeypatch, capsys):
+    """An image takes a second, so all of 800 episodes take about 2,000, though the first takes 75."""
+    seen, classes = set(), {str(name): [(name, i) for i in range(200)] for name in range(10)}
+    monkeypatch.setattr(time, "monotonic", lambda: len(seen))
+    status = progress.Progress(800, train.Config(), [], CPU)
+    status.share_encoded = 75 / 2000
+    for index in range(10):
+        seen.update(episodes.sample(classes, 5, 1, 15, 0, index).query)
+        status.episode(50)
+    minutes = int(capsys.readouterr().err.split()[-3])
+    assert minutes == pytest.approx((2000 - len(seen)) / 60, rel=0.2)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import backbones
 import episodes
-from conftest import make_siglip
+from conftest import make_siglip, real, real_models
 from harness.datasets import DEMO
 
 CLOSE = {"atol": 1e-4, "rtol": 0}
@@ -33,6 +33,13 @@ def test_another_models_tokenizer_is_refused(tmp_path):
     tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(tmp_path / "tokenizer.json"))
     with pytest.raises(ValueError, match="not SigLIP 2's tokenizer"):
         backbones.siglip2.Tokenizer(tmp_path / "tokenizer.json")
+
+
+@pytest.fixture(scope="module")
+def real_siglip():
+    if "siglip2" not in real_models():
+        pytest.skip("a 1.5 GB download: name siglip2 in VTT_MODELS")
+    return real("siglip2")
 
 
 @pytest.fixture(scope="module")

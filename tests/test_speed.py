@@ -243,6 +243,15 @@ def test_the_scan_benchmark_checks_its_peers(monkeypatch, capsys):
     assert "mambapy against float64" in capsys.readouterr().out
 
 
+def test_a_contender_that_does_not_fit_is_a_row(capsys):
+    def too_large():
+        raise torch.OutOfMemoryError
+
+    measure.race({"peer": too_large, "ours": lambda: torch.ones(9)}, CPU, 1, 1)
+    peer, ours = capsys.readouterr().out.splitlines()[2:]
+    assert peer.startswith("| peer | does not fit in memory |") and "| 1.00 x |" in ours
+
+
 def test_the_precision_benchmark_compares_two_different_computations(tiny_siglip):
     exact, half = precision.both(tiny_siglip, CPU, batch_size=5)
     assert len(exact.cosines) == 3 * 3 * 2 and not torch.equal(exact.tuned, half.tuned)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import backbones
 import train
 import vtt
-from conftest import shake
+from conftest import real, real_models, shake
 from test_ssm_scan import BACKENDS, DEVICE
 
 
@@ -88,13 +88,11 @@ def test_size_on_clip_b16():
     assert sum(p.numel() for p in module.parameters()) == 2 * 847_872 + 4 * 262_656 + 1024 + 24 * 512
 
 
-@pytest.mark.parametrize(
-    "name, slot, words", [("tiny_clip", 5, ["cat", "river"]), ("real_siglip", 4, ["cat", "river"])]
-)
-def test_absorbing_a_real_word_gives_its_prompts_feature(request, name, slot, words):
-    model = request.getfixturevalue(name)
-    model = backbones.load(model) if isinstance(model, str) else model
-    ids = model.tokenize([f"a photo of a {word}." for word in words])
+@pytest.mark.parametrize("name", ["tiny", *(x for x in real_models() if x not in backbones.RESNETS)])
+def test_absorbing_a_real_word_gives_its_prompts_feature(tiny_clip, name):
+    model = backbones.load(tiny_clip) if name == "tiny" else real(name)
+    ids = model.tokenize([f"a photo of a {word}." for word in ("cat", "river")])
+    slot = 4 if name == "siglip2" else 5  # which has no start token
     absorb = train.vtt_loss(model, train.Config()).absorb
     assert_close(absorb(model.text.words(ids[:, slot])), model.encode_text(ids).final)
 

@@ -10,10 +10,8 @@ from harness import cli, hardware, results
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.new_parser(bench.__doc__, prog="python -m experiments.bench")
-    parser.add_argument("what", choices=["flops", "scan", "step", "precision", "growth", "gpu"])
-    parser.add_argument(
-        "--model", choices=["clip", "siglip2"], help="the shape (default: both; growth: clip)"
-    )
+    parser.add_argument("what", choices=["flops", "operators", "scan", "step", "precision", "growth", "gpu"])
+    parser.add_argument("--model", choices=["clip", "clip-b32", "siglip2"], help="default: clip and siglip2")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ...")
     parser.add_argument("--batch-size", type=cli.count, default=25, help="for a step (default: 25)")
     parser.add_argument("--rounds", type=cli.count, default=5, help="timings of each contender (default: 5)")
@@ -34,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         try:
             if args.what == "flops":
                 step.flops(models, args.batch_size)
+            if args.what == "operators":
+                step.count_operators(models[0])
             if args.what in ("scan", "gpu"):  # compiling the loop is too slow for the short tour
                 scan.compare(device, args.rounds, compile_loop=args.what == "scan")
             if args.what == "gpu":
@@ -43,9 +43,11 @@ def main(argv: Sequence[str] | None = None) -> None:
                     options = args.compile, args.precision, args.against
                     step.compare(model, device, args.batch_size, args.rounds, *options)
             if args.what == "precision":
-                precision.compare(args.model or "siglip2", device, args.batch_size)
+                precision.compare(models[0], device, args.batch_size)
             if args.what in ("growth", "gpu"):
                 growth.measure(models[0], device, args.compile, short=args.what == "gpu")
+        except torch.OutOfMemoryError:  # in a check or an episode; a contender that does not fit is a row
+            raise ValueError("the device ran out of memory; what is printed above still holds") from None
         except ModuleNotFoundError as error:
             raise ValueError(f'this benchmark needs {error.name}: pip install -e ".[dev]"') from None
 

@@ -3,12 +3,16 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness.cli import answer
+from plumbing.console import table
 
 
 def clock(device: torch.device) -> float:
@@ -36,19 +40,27 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
 def race(contenders: dict[str, Callable[[], object]], device: torch.device, rounds: int, each: int) -> None:
     """Print a table. A contender's call does `each` of what is timed. Speeds are against the first."""
     # The warm-up gives the peak: a CUDA graph's memory shows while it is recorded, not when it is replayed.
-    peaks = {name: peak_bytes(work, device) for name, work in contenders.items()}
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    peaks = {name: if_it_fits(partial(peak_bytes, work, device)) for name, work in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders if peaks[name] is not None}
     for turn in range(rounds):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+        for name in list(times)[:: -1 if turn % 2 else 1]:
             start = clock(device)
             contenders[name]()
             times[name].append(1000 * (clock(device) - start) / each)
-    mark = statistics.median(next(iter(times.values())))
-    answer("| | Median, ms | Range, ms | Speed | Peak, MB |\n|---|---|---|---|---|")
+    rows = {name: [name, "does not fit in memory", "", "", ""] for name in contenders}
     for name, ms in times.items():
-        median = statistics.median(ms)
+        median, mark = statistics.median(ms), statistics.median(next(iter(times.values())))
         spread = f"{min(ms):,.2f} to {max(ms):,.2f}"
-        answer(f"| {name} | {median:,.2f} | {spread} | {mark / median:.2f} x | {peaks[name] / 1e6:,.0f} |")
+        rows[name][1:] = f"{median:,.2f}", spread, f"{mark / median:.2f} x", f"{peaks[name] / 1e6:,.0f}"
+    answer(table(["", "Median, ms", "Range, ms", "Speed", "Peak, MB"], rows.values()))
+
+
+def if_it_fits(work: Callable[[], Any]) -> Any:
+    """`work`'s result, or None if the device has too little memory for it."""
+    with suppress(torch.OutOfMemoryError):
+        return work()
+    torch.cuda.empty_cache()
+    return None
 
 
 def agree(what: str, ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> None:

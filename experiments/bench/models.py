@@ -12,13 +12,13 @@ from backbones import export, siglip2
 def write_random(name: str, folder: Path, depth: int = 12) -> str:
     """CLIP's or SigLIP 2's ViT-B/16. The latter gets a vocabulary of bytes: its prompts are padded anyway."""
     torch.manual_seed(0)
-    if name == "clip":
+    if name.startswith("clip"):
         vision, text = (
             clip.Shape(width, depth, width // 64, 4 * width, "quick_gelu") for width in (768, 512)
         )
-        model = clip.CLIP(
-            clip.VisionTower(vision, 197, 16, 512), clip.TextTower(text, 77, 49408, 512), no_ids
-        )
+        patch = 32 if name == "clip-b32" else 16
+        tower = clip.VisionTower(vision, (224 // patch) ** 2 + 1, patch, 512)
+        model = clip.CLIP(tower, clip.TextTower(text, 77, 49408, 512), no_ids)
     else:
         shape = clip.Shape(768, depth, 12, 3072, "gelu_pytorch_tanh", 1e-6)
         words = ["<pad>", "<eos>", *(f"<0x{byte:02X}>" for byte in range(256))]

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,13 +15,15 @@ import backbones
 import train
 from harness import datasets, hardware
 from harness.cli import answer
+from harness.hardware.layers import swap_in_fast_layers
+from plumbing.console import table
 
 WARM_UP = 3  # steps in float32; before them B is zero, and no A has a gradient
 
 
 class Simulated(TorchDispatchMode):
     """For a CPU that would emulate bfloat16 for many minutes. As in hardware, a product takes bfloat16,
-    adds in float32 and rounds its result. Unlike in hardware, attention's inner weights are not rounded."""
+    adds in float32 and rounds its result."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__
@@ -31,6 +34,11 @@ class Simulated(TorchDispatchMode):
         if name.endswith("attention_for_cpu"):  # its second result is always float32
             return out[0].bfloat16(), out[1]
         return tree_map_only(Tensor, Tensor.bfloat16, out)
+
+
+def products(device: torch.device) -> Any:
+    """A context in which bfloat16 is bearably fast."""
+    return Simulated() if device.type == "cpu" and not hardware.has_bfloat16() else nullcontext()
 
 
 class Outcome(NamedTuple):
@@ -56,8 +64,8 @@ def both(model: str, device: torch.device, batch_size: int) -> list[Outcome]:
 
     batch = support.take(torch.randperm(len(support.labels))[:batch_size])
     parameters, outcomes = [*learner.parameters(), *module.parameters()], []
-    for half in (None, torch.bfloat16):
-        with Simulated() if half and device.type == "cpu" and not hardware.has_bfloat16() else nullcontext():
+    for precision, half in (("float32", None), ("bfloat16", torch.bfloat16)):
+        with products(device), swap_in_fast_layers(learner.model, replace(config, precision=precision)):
             g, *losses, cosines = cast(Any, train.gradients(learner, module, batch, parameters, half))
         flat = [x.flatten() for x in g]
         outcomes.append(
@@ -69,10 +77,11 @@ def both(model: str, device: torch.device, batch_size: int) -> list[Outcome]:
 def compare(model: str, device: torch.device, batch_size: int) -> None:
     exact, half = both(model, device, batch_size)
     answer(f"\n{model}, batch {batch_size}, after {WARM_UP} steps")
-    answer("| | L_ce | L_VtT | Eq. 16: mean (C) | Lowest | Highest | Negative |\n" + "|---" * 7 + "|")
+    rows = []
     for name, (losses, cosines, _, _) in (("float32", exact), ("bfloat16", half)):
         cells = [f"{x:.4f}" for x in (*losses, cosines.mean(), cosines.min(), cosines.max())]
-        answer(f"| {name} | {' | '.join(cells)} | {int((cosines < 0).sum())} of {len(cosines)} |")
+        rows.append([name, *cells, f"{int((cosines < 0).sum())} of {len(cosines)}"])
+    answer(table(["", "L_ce", "L_VtT", "Eq. 16: mean (C)", "Lowest", "Highest", "Negative"], rows))
     answer(f"largest difference in one tensor's Eq. 16: {(exact.cosines - half.cosines).abs().max():.4f}")
     for name, pair in (("LoRA", (exact.tuned, half.tuned)), ("the VtT module", (exact.module, half.module))):
         cosine = F.cosine_similarity(pair[0].double(), pair[1].double(), dim=0)

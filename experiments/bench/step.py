@@ -2,7 +2,7 @@
 
 import copy
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,20 +11,26 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import backbones
 import lora
+import ssm_scan
 import train
 import vtt
 from clip import CLIP
+from experiments.bench import scan
 from experiments.bench.baseline import Baseline
 from experiments.bench.commit import Commit
 from experiments.bench.measure import agree, clock, race
 from experiments.bench.models import write_random
+from experiments.bench.precision import products
 from harness import hardware
 from harness.cli import answer
 from harness.hardware.compiling import compiled
+from harness.hardware.layers import swap_in_fast_layers
+from plumbing.console import table
 
 PROMPTS = [f"a photo of a {name}." for name in ("forest", "river", "highway", "pasture", "lake")]
 
@@ -61,7 +67,8 @@ class Case:
         compute = compiled(train.gradients, device) if compile else train.gradients
         half = train.half_type(device, self.learner.config.precision)
         factor = torch.tensor(float(scale), device=device)
-        g_final, *values = compute(self.learner, module, self.batch, parameters, half, factor)
+        with swap_in_fast_layers(self.learner.model, replace(self.learner.config, compile=compile)):
+            g_final, *values = compute(self.learner, module, self.batch, parameters, half, factor)
         return [x.clone() for x in values if x is not None] + [g / scale for g in g_final if g is not None]
 
 
@@ -71,10 +78,31 @@ def count(work: Any) -> float:
     return counter.get_total_flops() / 1e12
 
 
+class Operators(TorchDispatchMode):
+    """Counts the operators that a device would run. Views cost it nothing."""
+
+    total = casts = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.total += not op.is_view and op is not torch.ops.aten._unsafe_view.default
+        self.casts += op is torch.ops.aten._to_copy.default
+        return op(*args, **kwargs or {})
+
+
+def operators(case: Case, fast: bool) -> Operators:
+    """Of a step with L_VtT, on a CPU with the layers that a GPU gets. The scan is the plain loop."""
+    swapped = swap_in_fast_layers(case.learner.model, case.learner.config, for_cpu=False)
+    parameters = [*case.learner.parameters(), *case.module.parameters()]
+    with products(case.labels.device), swapped if fast else nullcontext():
+        for _ in range(2):  # the first step casts the frozen weights
+            with Operators() as counted:
+                train.gradients(case.learner, case.module, case.batch, parameters, torch.bfloat16)
+    return counted
+
+
 def flops(models: list[str], batch_size: int) -> None:
     """Counted on the meta device, where attention is plain products and so is counted too."""
-    answer(f"\nTFLOP of matrix work, batch {batch_size}")
-    answer("| | With L_VtT | Its floor | Without | Its floor |\n|---|---|---|---|---|")
+    rows = []
     for name in models:
         with TemporaryDirectory() as folder:
             path, meta = write_random(name, Path(folder), depth=1), torch.device("meta")
@@ -82,7 +110,22 @@ def flops(models: list[str], batch_size: int) -> None:
         image = count(partial(plain.encode_image, case.pixels, layers=False))
         text = count(partial(plain.encode_text, plain.tokenize(PROMPTS[:1] * batch_size), layers=False))
         on, off = (count(partial(case.gradients, with_vtt)) for with_vtt in (True, False))
-        answer(f"| {name} | {on:.3f} | {3 * image + 2 * text:.3f} | {off:.3f} | {2 * image:.3f} |")
+        rows.append([name, *(f"{x:.3f}" for x in (on, 3 * image + 2 * text, off, 2 * image))])
+    answer(f"\nTFLOP of matrix work, batch {batch_size}")
+    answer(table(["", "With L_VtT", "Its floor", "Without", "Its floor"], rows))
+
+
+def count_operators(name: str) -> None:
+    with TemporaryDirectory() as folder:
+        path = write_random(name, Path(folder), depth=1)
+        case = Case(path, torch.device("cpu"), repeat=12, batch_size=1, precision="bfloat16")
+    found = {"plain layers": operators(case, fast=False), "as train.fit runs it": operators(case, fast=True)}
+    inputs, dy = scan.draw((1, 24, 8, 4), torch.device("cpu"))
+    with Operators() as loop:  # which on a GPU is a few kernels
+        scan.passes(ssm_scan.scan_loop, inputs, dy, times=2)
+    rows = [[layers, x.total - loop.total, x.casts] for layers, x in found.items()]
+    answer(f"\nA step with L_VtT in bfloat16, {name}'s shape, without its two scans")
+    answer(table(["", "Operators", "Of those, casts"], rows))
 
 
 def check(case: Case, compile: bool) -> None:

@@ -87,7 +87,7 @@ class Job:
         self.learner: Learner = method.learner(self.model, config)
         self.learner.image_loader = self.images
         self.card = adapter.new_card(self.model, sha256, config, method.name, self.dataset.names)
-        self.status = Progress(None, config.steps, [], device)
+        self.status = Progress(None, config, [], device)
         self.misplaced = ""
 
     def read_images(self, val: str | None) -> None:
