@@ -132,11 +132,18 @@ class Tower(nn.Module):
         return not replaced and not hooked
 
 
+class Patches(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        """Never in 16 bits, where this one layer would add more error than all of the blocks together."""
+        with torch.autocast("cpu" if input.is_meta else input.device.type, enabled=False):
+            return super().forward(input.to(self.weight.dtype))
+
+
 class VisionTower(Tower):
     def __init__(self, shape: Shape, length: int, patch: int, embed_dim: int) -> None:
         super().__init__(shape, length)
         self.image_size = patch * math.isqrt(length - 1)
-        self.patches = nn.Conv2d(3, shape.width, patch, patch, bias=False)
+        self.patches = Patches(3, shape.width, patch, patch, bias=False)
         self.class_token = nn.Parameter(torch.zeros(shape.width))
         self.pre_norm = nn.LayerNorm(shape.width, shape.eps)
         self.projection = nn.Linear(shape.width, embed_dim, bias=False)

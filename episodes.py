@@ -45,15 +45,19 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))
 
 
-def list_images(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The images at any depth, as paths relative to `folder`. Links are followed, but not round a loop."""
+def list_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The files at any depth, as paths relative to `folder`. Links are followed, but not round a loop."""
     if (real := folder.resolve()) in above:
         return
     for entry in entries(folder):
         if entry.is_dir():
-            yield from (f"{entry.name}/{path}" for path in list_images(Path(entry), (*above, real)))
-        elif entry.name.lower().endswith(SUFFIXES):
+            yield from (f"{entry.name}/{path}" for path in list_files(Path(entry), (*above, real)))
+        else:
             yield entry.name
+
+
+def list_images(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    return (path for path in list_files(folder, above) if path.lower().endswith(SUFFIXES))
 
 
 def read_folders(root: Path) -> dict[str, list[str]]:
@@ -136,7 +140,9 @@ def as_shown(file: Image.Image, folder: Path) -> Image.Image:
         deep = True
         grey = np.asarray(image) / (2 ** tags.get(Tag.BitsPerSample, [16])[0] - 1) * 255
         white_is_zero = tags.get(Tag.PhotometricInterpretation) == 0
-        image = Image.fromarray((255 - grey if white_is_zero else grey).round().astype(np.uint8))
+        grey = 255 - grey if white_is_zero else grey
+        grey[np.asarray(image) == image.info.get("transparency")] = 255  # a PNG's one transparent value
+        image = Image.fromarray(grey.round().astype(np.uint8))
     unused_alpha = file.format == "BMP" and image.mode == "RGBA" and not image.getbbox()
     if image.has_transparency_data and not unused_alpha:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -2,14 +2,15 @@
 
     python predict.py --adapter my_adapter --images new_images --out labels.csv
     python predict.py --adapter my_adapter --val labelled_folders
-    python predict.py --model siglip2 --classes forest river "parking lot" --images a.jpg b.jpg --top 2
+    python predict.py --classes forest river "parking lot" --images a.jpg b.jpg --top 2
 
 An unreadable image is named and the rest are labelled; the exit status is then 1.
 """
 
 import argparse
+import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
@@ -23,37 +24,25 @@ import episodes
 import train
 from clip import ACTIVATIONS, CLIP
 from harness import cli, datasets, hardware, probing
-from harness.datasets import tables
+from harness.datasets import folders, tables
 from harness.datasets.images import Store
 from harness.hardware.finite import finite
 from harness.saved import adapter, checks, kept_probe, report
+from harness.saved.inputs import find_images, read, unpack
 from plumbing.console import StatusLine, say
 
 
 class Prediction(NamedTuple):
-    path: Path
+    path: Any  # a Path, or None for a picture given in memory
     probabilities: dict[str, float]  # the likeliest first; empty if the image could not be read
     error: str | None = None
 
 
 class ProbePrediction(NamedTuple):
-    path: Path
+    path: Any
     probabilities: dict[str, float]
     error: str | None
     unfamiliar: bool  # unlike all of the images that the probe was fitted on
-
-
-def find_images(paths: Iterable[str | Path]) -> list[Path]:
-    """Files as they are given, and each folder's images at any depth."""
-    found = []
-    for given in paths:
-        if given == "":
-            raise ValueError("an image's path cannot be empty")
-        path = Path(given)
-        if not (inside := [path / x for x in episodes.list_images(path)] if path.is_dir() else [path]):
-            raise FileNotFoundError(f"found no images in {path}")
-        found += inside
-    return list(dict.fromkeys(found))
 
 
 class Classifier:
@@ -73,11 +62,11 @@ class Classifier:
         cls, folder: str | Path, model: str | None = None, device: str = "auto", precision: str = "auto"
     ) -> Self:
         """From train.py --save. `model` says where the backbone is, if it has moved."""
-        where = hardware.find_device(device)
-        if (Path(folder) / adapter.PROBE_CARD).is_file():
-            backbone, card, kept = kept_probe.load(Path(folder), model, where)
+        folder, where = Path(os.path.expanduser(folder)), hardware.find_device(device)
+        if (folder / adapter.PROBE_CARD).is_file():
+            backbone, card, kept = kept_probe.load(folder, model, where)
             return cast(Self, ProbeClassifier(backbone, list(card.classes), kept, precision))
-        tuned, card = adapter.load(Path(folder), model)
+        tuned, card = adapter.load(folder, model)
         return cls(tuned.to(where), dict(zip(card.classes, card.prompts, strict=True)), precision)
 
     @classmethod
@@ -91,6 +80,8 @@ class Classifier:
         precision: str = "auto",
     ) -> Self:
         train.Config(template=template)  # checks it
+        if isinstance(classes, str):
+            raise ValueError(f"classes must be a list of names, not the one string {classes!r}")
         if not 2 <= len(classes) <= datasets.MAX_CLASSES:
             raise ValueError(f"--classes takes 2 to {datasets.MAX_CLASSES:,} names, with spaces between them")
         if len(set(classes)) < len(classes) or not all(map(str.strip, classes)):
@@ -120,33 +111,37 @@ class Classifier:
     def failure(self, path: Path, error: str) -> Any:
         return Prediction(path, {}, error)
 
-    def predict(self, *paths: str | Path, top: int = 1, batch_size: int = 32) -> Iterator[Any]:
-        """A prediction for each file, and each image in a folder, in order. One batch is held at a time."""
+    def predict(self, *paths: Any, top: int = 1, batch_size: int = 32) -> Iterator[Any]:
+        """A prediction for each image, in order. One batch is held at a time.
+
+        `paths` are files, folders, PIL images, RGB arrays of bytes, or lists of those.
+        """
         if min(top, batch_size) < 1:
             raise ValueError("top and batch_size must be at least 1")
-        files = iter(find_images(paths))
-        while batch := list(islice(files, batch_size)):
+        sources = unpack(paths, set())
+        while batch := list(islice(sources, batch_size)):
+            keys: list[Any] = [x if isinstance(x, Path) else i for i, x in enumerate(batch)]
             images, found = {}, {}
-            for path in batch:
+            for key, source in zip(keys, batch, strict=True):
                 try:
-                    images[path] = episodes.load_image(path, self.model.image_size)
+                    images[key] = read(source, self.model.image_size)
                 except ValueError as error:
-                    found[path] = self.failure(path, str(error))
+                    found[key] = self.failure(key, str(error))
             if images:
                 found |= dict(zip(images, self.label(images, top), strict=True))
-            yield from (found[path] for path in batch)
+            yield from (found[x] if isinstance(x, Path) else found[x]._replace(path=None) for x in keys)
 
     def score(self, folder: str | Path, batch_size: int = 32) -> dict[str, Any]:
         """Print the report on class folders, and return its figures."""
         dataset = checks.held_out_set(str(folder), {label: label for label in self.labels})
-        paths, predicted = dataset.labelled()[0], []
+        paths, logits = dataset.labelled()[0], []
         decoded = Store(self.model.image_size)
         checks.check_images(dataset, decoded)
         with StatusLine() as status:
             for i in range(0, len(paths), batch_size):
                 status.show(f"{i:,}/{len(paths):,} images")
-                predicted += self.logits(list(map(decoded, paths[i : i + batch_size]))).argmax(1).tolist()
-        figures = report.show("validation", dataset, predicted)
+                logits.append(self.logits(list(map(decoded, paths[i : i + batch_size]))).cpu())
+        figures = report.show("validation", dataset, torch.cat(logits))
         recall = {name: values[0] for name, values in figures["recall"].items()}
         return figures | {"accuracy": figures["accuracy"][0], "recall": recall}
 
@@ -222,6 +217,8 @@ def label(args: argparse.Namespace) -> None:
     with tables.write_rows(args.out) as write, StatusLine() as status:
         if not any(map(Path.exists, files := find_images(args.images))):
             raise FileNotFoundError(f"--images {files[0]} is no file or folder")
+        for folder in filter(Path.is_dir, map(Path, args.images)):
+            folders.note_other_files(folder)
         classifier = load(args)
         is_probe = isinstance(classifier, ProbeClassifier)
         write("path", "label", "probability", *["unfamiliar"] * is_probe)

@@ -53,13 +53,19 @@ def prior(x: Tensor, text: Tensor) -> Tensor:
 def fit(x: Tensor, labels: Tensor, text: Tensor) -> Probe:
     """From the support's parts (n, p, d), their labels (n,) and the prompts' features (c, e)."""
     text = F.normalize(text.to(x.dtype), dim=1)
-    centre = x.mean(0)
-    S = centred(x, centre)
     Y = F.one_hot(labels, len(text)).to(x.dtype)
+    sizes = Y.sum(0)
+    weight = len(x) / (sizes.count_nonzero() * sizes[labels])  # so that classes count alike; 1 if balanced
+
+    def mean(values: Tensor) -> Tensor:
+        return (weight.view(-1, *[1] * (values.ndim - 1)) * values).mean(0)
+
+    centre = mean(x)
+    S = centred(x, centre)
     P = prior(x, text)
-    missed = (Y - Y.mean(0)) - (P - P.mean(0))  # what the prompts get wrong
-    alpha = torch.linalg.solve(S @ S.T + RIDGE * torch.eye(len(S), device=S.device), missed)  # (n, c)
-    return Probe(centre, text, P.mean(0), S.T @ alpha)
+    missed = (Y - mean(Y)) - (P - mean(P))  # what the prompts get wrong
+    alpha = torch.linalg.solve(S @ S.T + torch.diag(RIDGE * weight.reciprocal()), missed)  # (n, c)
+    return Probe(centre, text, mean(P), S.T @ alpha)
 
 
 def scores(probe: Probe, x: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def recipe(preset: str = "paper", **flags: Any) -> dict[str, Any]:
-    medical = datasets.identify(flags.get("data", Config.data)) in ("isic", "chestx")
+    medical = datasets.identify(Config(data=flags.get("data", Config.data)).data) in ("isic", "chestx")
     rates: dict[str, Any] = {"lr": 4e-4, "fusion_lr": 1e-3} if medical else {}
     return rates | PRESETS[preset] | flags
 
@@ -278,7 +278,7 @@ def fit(
 
     model.train()
     keep_freed_memory(device)
-    with swap_in_fast_layers(model, config):
+    with torch.enable_grad(), swap_in_fast_layers(model, config):
         while step < config.steps:
             batch = support.take(batches[step])
             active = auxiliary if stop_step is None else None  # Eq. 20: after the stop, L_ce alone
@@ -351,7 +351,8 @@ def run_episode(
 
 def run(config: Config, method: Method | None = None) -> dict[str, Any]:
     """Run the episodes that the results folder lacks, and return the summary. `method` replaces --method."""
-    return runner.run(config, method or METHODS[config.method], draw, run_episode)
+    with hardware.own_random_state_and_gradients(config.device):
+        return runner.run(config, method or METHODS[config.method], draw, run_episode)
 
 
 def save(
@@ -366,7 +367,8 @@ def save(
     method = method or METHODS[config.method]
     if method.classifier not in (nearest_text, probing.classify):
         raise ValueError(f"predict.py classifies by Eq. 1 or the probe, so {method.name} cannot be saved")
-    return Job(config, method, Path(folder), val, merge, overwrite).run(begin, fit)
+    with hardware.own_random_state_and_gradients(config.device):
+        return Job(config, method, folder, val, merge, overwrite).run(begin, fit)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,18 @@
 """From a name, a folder or a file to a frozen model."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import clip
+from backbones import clash as clash
 from backbones import config, pe_core, resnet, siglip2
 from plumbing.console import say
 from plumbing.download import DownloadError
@@ -26,6 +28,8 @@ FAMILIES: dict[str, Callable[[Path, str | None, Path], clip.CLIP]] = {
 PREFIXED = re.compile(
     r"(.+\.)(visual\.(conv1\.weight|trunk\.pos_embed)|vision_model\.post_layernorm\.weight)"
 )
+CLASSIFIERS = {"adapter_model.safetensors": "adapter_config.json", "probe.safetensors": "probe.json"}
+ROUNDING = 0.005  # of a mean or deviation that is given to two places
 RESNETS = ("clip-rn50", "clip-rn101")
 NOT_TUNABLE = "a ResNet has no attention blocks to tune: pass --method zeroshot, or choose a ViT"
 
@@ -76,11 +80,18 @@ MODELS = {
 
 
 def local_weights(model: str) -> Path:
+    model = os.path.expanduser(model)
     if not Path(model).exists():
         raise FileNotFoundError(f"--model {model} is no folder or file, nor one of {', '.join(MODELS)}")
     folder = Path(model) if Path(model).is_dir() else Path(model).parent
     try:
-        if not re.search(r"-\d+-of-\d+\.safetensors$", (weights := clip.find_weights(model)).name):
+        weights = clip.find_weights(model)
+        if weights.name in CLASSIFIERS and (folder / CLASSIFIERS[weights.name]).is_file():
+            raise ValueError(
+                f"--model {model} is a saved classifier, not a backbone: give it to predict.py as --adapter, "
+                "or use the merged folder that --merge writes"
+            )
+        if not re.search(r"-\d+-of-(?!0*1\.)\d+\.safetensors$", weights.name):  # one of several shards
             return weights
     except FileNotFoundError:
         if pickles := [x.name for x in folder.iterdir() if x.suffix in (".bin", ".pt", ".pth", ".ckpt")]:
@@ -126,7 +137,17 @@ def plain_config_errors(folder: Path) -> Iterator[None]:
         raise ValueError(f"a config in {folder} has a value of the wrong kind: {error}") from None
 
 
-def fingerprint(model: str) -> str:
+def unusual_statistics(weights: Path, tolerance: float) -> tuple[Any, ...] | None:
+    """The mean and deviation that the files beside `weights` state, if they are not the family's."""
+    halves = is_siglip(weights) or has_tensor(weights, "visual.trunk.attn_pool.latent")
+    family = siglip2.SigLIP2 if halves else clip.CLIP
+    with plain_config_errors(weights.parent):
+        mean, std = config.statistics(weights.parent, family)
+    gap = max(abs(a - b) for a, b in zip(mean + std, family.mean + family.std, strict=True))
+    return (mean, std) if gap > tolerance else None
+
+
+def fingerprint(model: str, tolerance: float = 0) -> str:
     """A hash of the weights and the files that say how to read them."""
     if model in MODELS:
         return weights_hash(model)
@@ -134,12 +155,17 @@ def fingerprint(model: str) -> str:
     if all(found.hexdigest() != named.weights.sha256 for named in MODELS.values()):
         for beside in map(weights.with_name, ("config.json", "open_clip_config.json", "tokenizer.json")):
             found.update(beside.read_bytes() if beside.is_file() else b"")
-        halves = is_siglip(weights) or has_tensor(weights, "visual.trunk.attn_pool.latent")
-        family = siglip2.SigLIP2 if halves else clip.CLIP
-        with plain_config_errors(weights.parent):
-            if (stated := config.statistics(weights.parent, family)) != (family.mean, family.std):
-                found.update(repr(stated).encode())
+        if stated := unusual_statistics(weights, tolerance):
+            found.update(repr(stated).encode())
     return found.hexdigest()
+
+
+def fingerprints(model: str) -> list[str]:
+    """`fingerprint`, and if the stated statistics are the family's but rounded, that of the exact ones."""
+    weights = None if model in MODELS else local_weights(model)
+    if weights and unusual_statistics(weights, 0) and not unusual_statistics(weights, ROUNDING):
+        return [fingerprint(model), fingerprint(model, ROUNDING)]
+    return [fingerprint(model)]
 
 
 def has_tensor(weights: Path, key: str) -> bool:

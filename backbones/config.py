@@ -1,5 +1,8 @@
-"""The files beside local weights. A setting that changes the features is honoured, or refused by name."""
+"""The files beside local weights. A setting known to change the features is honoured, or refused by name.
+Where we cannot tell, the model loads and the run says so."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,20 +12,18 @@ from torch import nn
 import clip
 from plumbing.console import say
 
-# open_clip's settings that are read, that the tensors show, or that change no feature here.
+# Settings that are read, that the tensors show, or that change no feature here.
 FREE = {
-    *("model_cfg", "preprocess_cfg", "vision_cfg", "text_cfg", "embed_dim", "quick_gelu", "custom_text"),
-    *("init_logit_scale", "init_logit_bias", "nonscalar_logit_scale", "output_dict", "output_tokens"),
-    *("layers", "width", "head_width", "heads", "mlp_ratio", "patch_size", "image_size", "context_length"),
-    *("vocab_size", "patch_dropout", "final_ln_after_pool", "attn_pooler_queries", "attn_pooler_heads"),
-    *("timm_model_pretrained", "timm_pool", "timm_proj", "timm_drop", "timm_drop_path", "tiktoken_name"),
-    *("hf_model_pretrained", "hf_proj_type", "hf_pooler_type", "bos_id", "eos_id", "pad_id"),
+    *("embed_dim", "quick_gelu", "custom_text", "init_logit_scale", "init_logit_bias", "output_dict"),
+    *("nonscalar_logit_scale", "output_tokens", "layers", "width", "head_width", "heads", "mlp_ratio"),
+    *("patch_size", "image_size", "context_length", "vocab_size", "patch_dropout", "final_ln_after_pool"),
+    *("attn_pooler_queries", "attn_pooler_heads", "timm_model_pretrained", "timm_pool", "timm_proj"),
+    *("timm_drop", "timm_drop_path", "tiktoken_name", "hf_model_pretrained", "hf_proj_type"),
+    *("hf_pooler_type", "bos_id", "eos_id", "pad_id"),
     *("pos_embed", "rope_temperature", "mlp_type", "norm_eps", "norm_placement"),  # for another text_arch
-    # A preprocessor's. The recipe squashes every image, so how the makers resize and crop does not count.
-    *("mean", "std", "size", "interpolation", "resize_mode", "fill_color", "image_mean", "image_std"),
-    *("do_normalize", "do_rescale", "rescale_factor", "do_resize", "resample", "do_center_crop", "crop_size"),
-    *("do_convert_rgb", "default_to_square", "use_square_size", "data_format", "_valid_processor_keys"),
-    *("image_processor_type", "feature_extractor_type", "processor_class", "_processor_class"),
+    # The recipe squashes every image, so how the makers resize and crop does not count.
+    *("mean", "std", "size", "interpolation", "resize_mode", "fill_color"),
+    *("do_normalize", "do_rescale", "do_resize", "do_center_crop", "do_convert_rgb"),
 }
 PE_CORES = {  # timm's name: the width, and the image size that its rotations are made for
     "vit_pe_core_tiny_patch16_384": (192, 384),
@@ -30,91 +31,114 @@ PE_CORES = {  # timm's name: the width, and the image size that its rotations ar
     "vit_pe_core_base_patch16_224": (768, 224),
     "vit_pe_core_large_patch14_336": (1024, 336),
 }
-# What we compute. Any other setting must be off.
+# Settings that change the features and that no tensor shows, with the values that we compute besides "off".
 FIXED: dict[str, list[Any]] = {
     "vision_cfg.pool_type": ["tok"],
-    "vision_cfg.pos_embed_type": ["learnable"],
-    "vision_cfg.timm_model_name": [None, *PE_CORES],
+    "vision_cfg.pos_embed_type": ["learnable", "sin_cos_2d"],  # both are stored as a tensor
+    "vision_cfg.timm_model_name": [*PE_CORES],
     "text_cfg.pool_type": ["argmax"],
     "text_cfg.proj_type": ["linear"],
     "text_cfg.text_arch": ["clip"],
     "text_cfg.attention_mode": ["causal"],
-    **{f"{tower}_cfg.block_type": [None, "default"] for tower in ("vision", "text")},
+    "text_cfg.tokenizer_kwargs.clean": ["lower"],
+    "text_cfg.tokenizer_kwargs.additional_special_tokens": [],
+    "text_cfg.tokenizer_mode": [],
+    "text_cfg.tokenizer_type": ["simple", "clip"],
+    "text_cfg.no_causal_mask": [],
+    **{f"{tower}_cfg.block_type": ["default", "custom"] for tower in ("vision", "text")},
+    **{f"{tower}_cfg.norm_kwargs.eps": [1e-5] for tower in ("vision", "text")},
+    **{f"{tower}_cfg.act_kwargs.approximate": ["none"] for tower in ("vision", "text")},
     "preprocess_cfg.mode": ["RGB"],
+    "do_flip_channel_order": [],  # this and the next are in transformers' preprocessors
+    "rescale_offset": [],
 }
+PADDED = 2**16  # rows of word embeddings that can still be CLIP's 49,408 and some unused ones
 
 
 def read(file: Path) -> dict[str, Any]:
-    return clip.read_json(file) if file.is_file() else {}
+    """A file that the model may well not need."""
+    try:
+        return clip.read_json(file) if file.is_file() else {}
+    except ValueError:
+        say(f"{file} is not a JSON object (is it a git-lfs pointer?), and is not read")
+        return {}
 
 
 def refuse(where: Path, name: str, value: Any) -> None:
     raise ValueError(f"{where}: {name} is {value!r:.80}, which changes the features and is not supported")
 
 
-def check_settings(where: Path, settings: dict[str, Any], section: str = "") -> None:
+def flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        name = f"{section}.{key}".lstrip(".")
-        if key.endswith("_cfg") and key in FREE:
-            check_settings(where, value or {}, key)
-            continue
-        supported = value in FIXED[name] if name in FIXED else key in FREE or not value
+        if isinstance(value, dict):
+            yield from flatten(value, "" if key == "model_cfg" else f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def check_settings(where: Path, settings: dict[str, Any]) -> None:
+    for name, value in flatten(settings):
+        key = name.rpartition(".")[2]
         oblong = key == "image_size" and isinstance(value, list) and len(set(value)) > 1
-        if oblong or not supported:
+        other_words = key == "hf_tokenizer_name" and value and "clip" not in value.lower()
+        if oblong or other_words or (value and name in FIXED and value not in FIXED[name]):
             refuse(where, name, value)
+        if value and name not in FIXED and key not in FREE:
+            say(f"{where}: {name} is {value!r:.80}, which we do not know and do not apply")
 
 
 def check_transformers(file: Path, kind: str) -> None:
     """transformers ignores the keys that it does not know, so only these can change what it computes."""
     config = read(file)
-    if config.get("model_type", kind) != kind or config.get("auto_map"):
-        refuse(file, "model_type", config.get("auto_map") or config["model_type"])
-    end = (config.get("text_config_dict") or config.get("text_config") or {}).get("eos_token_id", 2)
+    text = config.get("text_config_dict") or config.get("text_config") or {}
+    if config.get("model_type", kind) != kind and text:
+        refuse(file, "model_type", config["model_type"])
+    if config.get("auto_map"):
+        say(f"{file} names code of its own in auto_map, which is not run: the model is read as plain {kind}")
+    end = text.get("eos_token_id", 2)
     if kind == "clip" and end not in (2, 49407):  # old configs have 2, which transformers reads as 49407
         refuse(file, "eos_token_id, where text is pooled,", end)
 
 
 def check_tokenizer(folder: Path, model: clip.CLIP) -> None:
-    """CLIP's tokenizer comes with this project, so any that lies beside the weights must be the same."""
-    ours = model.tokenizer
+    """CLIP's tokenizer comes with this project. Another one counts if it has the size of this model's."""
+    ours, rows = model.tokenizer, model.text.words.num_embeddings
     assert isinstance(ours, clip.Tokenizer)
-    theirs = read(folder / "tokenizer.json").get("model", {}).get("vocab") or read(folder / "vocab.json")
-    same = not theirs or (isinstance(theirs, dict) and theirs.items() >= ours.ids.items())
-    if (folder / "merges.txt").is_file():
-        same &= clip.Tokenizer(folder / "merges.txt").ranks == ours.ranks
-    words = model.text.words.num_embeddings
-    if not same or (words > 49408 and not theirs):
+    stored = read(folder / "tokenizer.json").get("model", {}).get("vocab")
+    vocabulary = stored or read(folder / "vocab.json")
+    same = isinstance(vocabulary, dict) and vocabulary.items() >= ours.ids.items()
+    others = [len(vocabulary)] if vocabulary and not same else []  # the sizes of tokenizers that differ
+    with suppress(OSError, ValueError):
+        if (ranks := clip.Tokenizer(folder / "merges.txt").ranks) != ours.ranks:
+            others.append(len(ranks) + 514)  # with the bytes, alone and ending a word, and start and end
+    theirs = stored and not same and "text_config" in read(folder / "config.json")  # transformers uses it
+    if theirs or any(0.98 * rows < size <= rows for size in others) or (rows > PADDED and not same):
         raise ValueError(
-            f"{folder} has a vocabulary of {words:,}, and not CLIP's tokenizer: no other is supported"
+            f"{folder} has a vocabulary of {rows:,}, and not CLIP's tokenizer: no other is supported"
         )
+    if others or (rows != len(ours.ids) + 2 and not same):
+        say(f"no tokenizer in {folder} fits the model's {rows:,} words, so CLIP's own is used")
 
 
 def check_heads(folder: Path, model: clip.CLIP, open_clip: bool) -> None:
     """For weights without their own library's config: the other library's may still know the heads."""
-    known = (
-        "vision_config" in read(folder / "config.json")
-        if open_clip
-        else read(folder / "open_clip_config.json")
-    )
-    for tower, options in zip(
-        (model.vision, model.text), clip.read_options(folder, not open_clip), strict=True
-    ):
-        if known and hasattr(tower, "shape"):
-            heads = options.get("num_attention_heads") or tower.shape.width // options.get("head_width", 64)
-            reshape(
-                tower, replace(tower.shape, heads=heads, eps=options.get("layer_norm_eps", tower.shape.eps))
-            )
-    if not known:
+    other = read(folder / ("config.json" if open_clip else "open_clip_config.json"))
+    if not ("vision_config" in other if open_clip else other):
         say(f"no config in {folder}, so heads are guessed to be 64 wide; that is wrong for ViT-H and larger")
+        return
+    towers = model.vision, model.text
+    for tower, options in zip(towers, clip.read_options(folder, not open_clip), strict=True):
+        if hasattr(tower, "shape"):
+            heads = options.get("num_attention_heads") or tower.shape.width // options.get("head_width", 64)
+            eps = options.get("layer_norm_eps", tower.shape.eps)
+            reshape(tower, replace(tower.shape, heads=heads, eps=eps))
 
 
 def reshape(tower: clip.Tower, shape: clip.Shape) -> None:
     """Set what no tensor shows: the heads, the activation and the norms' epsilon."""
     for module in tower.modules():
-        if (
-            isinstance(module, clip.Attention) and shape.heads != tower.shape.heads
-        ):  # PE-Core's pool has its own
-            module.heads = shape.heads
+        if isinstance(module, clip.Attention) and shape.heads != tower.shape.heads:
+            module.heads = shape.heads  # only on a change, since PE-Core's pool has its own
         elif isinstance(module, clip.MLP):
             module.activation = clip.ACTIVATIONS[shape.activation]
         elif isinstance(module, nn.LayerNorm):
@@ -129,15 +153,18 @@ def three(value: Any) -> tuple[float, ...]:
     return values
 
 
+def read_processor(folder: Path) -> dict[str, Any]:
+    nested = read(folder / "processor_config.json").get("image_processor")
+    return nested or read(folder / "preprocessor_config.json")
+
+
 def statistics(folder: Path, family: type[clip.CLIP]) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and deviation for pixels in 0 to 1: as either library's files state them, or the family's."""
     stated = read(folder / "open_clip_config.json").get("preprocess_cfg") or {}
-    processor = read(folder / "processor_config.json").get("image_processor")
-    processor = processor or read(folder / "preprocessor_config.json")
+    processor = read_processor(folder)
     mean = three(stated.get("mean", processor.get("image_mean", family.mean)))
     std = three(stated.get("std", processor.get("image_std", family.std)))
     if not stated:
-        check_settings(folder, processor)
         scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
         mean, std = (mean, std) if processor.get("do_normalize", True) else (three(0), three(1))
         mean, std = (tuple(x / scale for x in values) for values in (mean, std))
@@ -164,4 +191,7 @@ def apply(folder: Path, model: clip.CLIP, open_clip: bool) -> None:
         check_transformers(own, "clip" if is_clip else "siglip")
     if not own.is_file():
         check_heads(folder, model, open_clip)
+    if not read(folder / "open_clip_config.json").get("preprocess_cfg"):
+        switches = {k: x for k, x in read_processor(folder).items() if k.startswith("do_") or k in FIXED}
+        check_settings(folder, switches)  # a preprocessor's other keys are sizes, or about its output's form
     model.mean, model.std = statistics(folder, type(model))

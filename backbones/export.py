@@ -1,6 +1,5 @@
 """The way back: a CLIP or SigLIP 2 in transformers' names, as a checkpoint that it and we both load."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 import clip
 from backbones import siglip2
+from plumbing.files import write_json
 
 NO_LAYOUT = "--merge writes CLIP's ViTs and SigLIP 2; transformers has no such class for this backbone"
 
@@ -62,12 +62,35 @@ def their_config(model: clip.CLIP) -> dict[str, Any]:
     return family | {"vision_config": vision, "text_config": text}
 
 
+def their_preprocessor(model: clip.CLIP) -> dict[str, Any]:
+    """The recipe's: squashed to the model's size, bilinear, with no crop."""
+    kind = "Siglip" if isinstance(model, siglip2.SigLIP2) else "CLIP"
+    size = {"height": model.image_size, "width": model.image_size}
+    resizing = {"size": size, "crop_size": size, "do_center_crop": False, "resample": 2}
+    statistics = {"image_mean": model.mean, "image_std": model.std}
+    return {"image_processor_type": f"{kind}ImageProcessor"} | resizing | statistics
+
+
 def save(model: clip.CLIP, folder: Path) -> None:
-    """Write model.safetensors and config.json. Any LoRA must have been merged."""
+    """Write the weights and their configs. Any LoRA must have been merged."""
     folder.mkdir(parents=True, exist_ok=True)
     save_file(their_weights(model), folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(their_config(model), indent=2) + "\n")
-    if (model.mean, model.std) != (type(model).mean, type(model).std):
-        statistics = {"image_mean": model.mean, "image_std": model.std}
-        (folder / "preprocessor_config.json").write_text(json.dumps(statistics, indent=2) + "\n")
+    write_json(folder / "config.json", their_config(model))
+    write_json(folder / "preprocessor_config.json", their_preprocessor(model))
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # which safetensors left private
+
+
+def save_tokenizer(model: clip.CLIP, folder: Path) -> None:
+    tokenizer: Any = model.tokenizer
+    options: dict[str, Any] = {"model_max_length": len(model.text.positions)}
+    if isinstance(tokenizer, siglip2.Tokenizer):
+        shutil.copyfile(tokenizer.file, folder / "tokenizer.json")
+        options |= {"tokenizer_class": "Siglip2Tokenizer", "padding_side": "right", "add_bos_token": False}
+        options |= {"add_eos_token": True, "model_input_names": ["input_ids"]}
+    else:
+        merges = "".join(f"{first} {second}\n" for first, second in tokenizer.ranks)
+        (folder / "merges.txt").write_bytes(f"#version: 0.2\n{merges}".encode())
+        words = [*tokenizer.ids, "<|startoftext|>", "<|endoftext|>"]
+        write_json(folder / "vocab.json", {word: i for i, word in enumerate(words)})
+        options |= {"tokenizer_class": "CLIPTokenizer"}
+    write_json(folder / "tokenizer_config.json", options)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import clip
+from plumbing.console import say
 
 NAMES = [
     *((ours, theirs) for ours, _, theirs in clip.NAMES),
@@ -21,6 +22,7 @@ NAMES = [
     ("head.norm", "head.layernorm"),
     *((f"attn.{x}", f"attention.{x}_proj") for x in ("q", "k", "v", "out")),
 ]
+APPLIED = {"Sequence", "Lowercase", "Replace", "Split"}  # of the steps that a tokenizer.json can name
 
 
 class AttentionPool(nn.Module):
@@ -46,7 +48,7 @@ class VisionTower(clip.Tower):
     def __init__(self, shape: clip.Shape, length: int, patch: int) -> None:
         super().__init__(shape, length)
         self.image_size = patch * math.isqrt(length)
-        self.patches = nn.Conv2d(3, shape.width, patch, patch)
+        self.patches = clip.Patches(3, shape.width, patch, patch)
         self.head = AttentionPool(shape)
 
     def embed(self, images: Tensor) -> Tensor:
@@ -81,18 +83,14 @@ class Tokenizer:
         self.ids: dict[str, int] = config.get("model", {}).get("vocab", {})
         if not ("<eos>" in self.ids and "<0xFF>" in self.ids and config.get("added_tokens")):
             raise ValueError(f"{file} is not SigLIP 2's tokenizer; the first SigLIP is not supported")
-        around = [
-            x["SpecialToken"]["id"]
-            for x in (config.get("post_processor") or {}).get("single", [])
-            if "SpecialToken" in x
-        ]
-        steps = set(
-            re.findall(
-                r'"type": "(\w+)"', json.dumps([config.get("normalizer"), config.get("pre_tokenizer")])
-            )
-        )
-        if other := {*around, *steps} - {"<eos>", "Sequence", "Lowercase", "Replace", "Split"}:
+        around = (config.get("post_processor") or {}).get("single", [])
+        other = {x["SpecialToken"]["id"] for x in around if "SpecialToken" in x} - {"<eos>"}
+        steps = json.dumps([config.get("normalizer"), config.get("pre_tokenizer")])
+        other.update(re.findall(r'"(Prepend|ByteLevel|prepend_scheme(?=": "(?:always|first)))', steps))
+        if other:
             raise ValueError(f"{file} is not SigLIP 2's tokenizer: it also has {', '.join(sorted(other))}")
+        if unknown := set(re.findall(r'"type": "(\w+)"', steps)) - APPLIED:
+            say(f"{file} has steps that we do not apply: {', '.join(sorted(unknown))}")
         pairs = (x.split(" ") if isinstance(x, str) else x for x in config["model"]["merges"])  # both occur
         self.ranks = {tuple(pair): rank for rank, pair in enumerate(pairs)}
         self.added = {token["content"]: token["id"] for token in config["added_tokens"]}

@@ -76,16 +76,22 @@ class Appending(vtt.VtT):
         return self.absorb(self.join(torch.cat([A, names[:, 0]], 1)))
 
 
-def nearest_absorbed(
-    text_weight: float, learner: train.Learner, module: Any, support: Any, queries: Tensor
-) -> Tensor:
-    """Table 5 (a, b). A' needs a label, so each class's is the mean over its support images' plain views."""
-    text, (views, labels) = learner.encode_text(), support.take(torch.arange(0, len(support.labels), VIEWS))
+def class_absorbed(learner: train.Learner, module: Any, support: Any) -> Tensor:
+    """(ways, e) unit vectors. A' needs a label, so a class's is the mean over its support's plain views."""
+    views, labels = support.take(torch.arange(0, len(support.labels), VIEWS))
+    text = learner.encode_text()
     with learner.autocast():
         image = learner.encode_image(views, layers=True)
         A_prime = F.normalize(module.absorbed(image.layers, text.layers[labels]).float(), dim=1)
-    classes = F.normalize(F.one_hot(labels).T.float() @ A_prime, dim=1)
-    return train.logits(queries, classes + text_weight * F.normalize(text.final.float(), dim=1))
+    return F.normalize(F.one_hot(labels).T.float() @ A_prime, dim=1)
+
+
+def nearest_absorbed(
+    text_weight: float, learner: train.Learner, module: Any, support: Any, queries: Tensor
+) -> Tensor:
+    """Table 5 (a, b)."""
+    text = F.normalize(learner.encode_text().final.float(), dim=1)
+    return train.logits(queries, class_absorbed(learner, module, support) + text_weight * text)
 
 
 SWITCHES: dict[str, dict[str, Any]] = {  # Tables 3 and 6: the same runs as train.py's with these flags

@@ -1,6 +1,6 @@
 """Figure 5: where in an image its similarity to a text comes from, by Grad-CAM (Selvaraju et al., 2017).
 
-    python -m experiments.attention --model siglip2 --images River/1.jpg --remove 2 --adapter my_adapter
+    python -m experiments.attention --images River/1.jpg --remove 2 --adapter my_adapter
 
 The columns are the image, the untuned model or --baseline, that without one text block, and each adapter.
 """
@@ -78,6 +78,10 @@ def columns(args: Any, name: str, activation: str | None) -> Iterator[tuple[str,
     yield from map(tuned, args.adapter)
 
 
+def is_eurosat(file: Path) -> bool:
+    return datasets.layouts.recognise(file.absolute().parent.parent) == "eurosat"
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     with cli.plain_errors("interrupted"):
@@ -89,7 +93,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         cards = [adapter.read_card(Path(folder)) for folder in (*args.adapter, args.baseline) if folder]
         card = cards[0] if cards else None
         config = train.Config(template=args.template or (card.template if card else train.Config.template))
-        words = [(card.classes if card else {}).get(label) or datasets.readable(label) for label in labels]
+        known = datasets.layouts.EUROSAT if any(map(is_eurosat, files)) and not args.classes else {}
+        known = known | (card.classes if card else {})  # as in training
+        words = [known.get(label) or datasets.readable(label) for label in labels]
         prompts = [config.template.replace("{}", name) for name in words]
         figure = figures.new(2.1 * (3 + len(args.adapter)), 2.5 * len(files) + 0.2)
         pictures = [episodes.load_image(file, 224) for file in files]

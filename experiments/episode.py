@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-import backbones
 import train
 from clip import read_json
 from experiments import figures
@@ -58,9 +57,8 @@ def check_replay(folder: Path, config: Config, dataset: Dataset) -> Dataset:
     if not config.names:
         dataset = replace(dataset, names=results.read_settings(folder).get("names", {}))
     flags = {key: x for key, x in asdict(config).items() if key != "index"}
-    identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
     flags["method"] += "+measures" * results.read_settings(folder)["method"].endswith("+measures")
-    results.check_settings(folder, results.locate(flags, identity)[0])
+    results.check_settings(folder, results.locate(flags, runner.identify(flags, dataset))[0])
     return dataset
 
 

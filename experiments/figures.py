@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness import cli, results
+from harness import cli
 from harness.team import TEAM
-from plumbing.files import atomic
+from plumbing.files import atomic, write_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,7 +36,7 @@ def title(config: Any, method: str | None = None, episodes: int = 0) -> str:
 
 def save(figure: "Figure", numbers: dict[str, Any], folder: str | Path, name: str) -> None:
     if TEAM.get().rank == 0:
-        results.write_json(Path(folder, f"{name}.json"), {"format": FORMAT, **numbers})
+        write_json(Path(folder, f"{name}.json"), {"format": FORMAT, **numbers})
         with atomic(Path(folder, f"{name}.png")) as partial:
             figure.savefig(partial)
         cli.answer(f"wrote {Path(folder, name)}.png and .json")

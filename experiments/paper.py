@@ -118,3 +118,14 @@ def full_and_masked(settings: dict[str, Any], summary: dict[str, Any]) -> list[s
     if not row or row.table != 8:
         return []
     return [column(figures, summary) for figures in (row.figures, MASKED[row.flags["model"]])]
+
+
+def lora_and_vtt(settings: dict[str, Any], summary: dict[str, Any]) -> dict[str, str]:
+    """Table 2's figures on ViT-B/16, for a LoRA run with the paper's recipe on any of CLIP's ViTs."""
+    is_clip = summary.get("config", {}).get("model") in ("clip", "clip-b32", "clip-l14")
+    usual = settings | {"model": backbones.MODELS["clip"].weights.sha256, "queries": train.Config.queries}
+    rows = [find_row(usual | {"method": method}, summary) for method in ("lora", "vtt")]
+    if not (is_clip and rows[0] and rows[1]):
+        return {}
+    lora, vtt = column(rows[0].figures, summary), column(rows[1].figures, summary)
+    return {"LoRA": lora, "LoRA + VtT": vtt, "gain": f"{float(vtt) - float(lora):+.2f}"}

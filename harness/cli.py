@@ -2,12 +2,14 @@
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import field, fields
+from dataclasses import Field, field, fields
 from operator import ge, gt, le, lt
 from os.path import expanduser
+from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import torch
@@ -23,11 +25,38 @@ def flag(default: T, help: str, **rules: Any) -> T:
     return field(default=default, metadata={"help": help, **rules})
 
 
+def type_of(item: Field[Any]) -> Any:
+    return (get_args(item.type) or [item.type])[0]  # of `int | None`, int
+
+
+def plain(value: Any, item: Field[Any]) -> Any:
+    """A setting as the flag would give it: a Python caller may pass a NumPy number, a Path or "2e-4"."""
+    kind, rules = type_of(item), item.metadata
+    if isinstance(value, os.PathLike):
+        here = os.path.isdir(value) and len(Path(value).parts) == 1  # so Path("clip") is no published model
+        value = os.path.join(".", value) if here else os.fspath(value)
+    if hasattr(value, "item"):
+        value = value.item()
+    if kind is bool and isinstance(value, str):
+        raise ValueError(value)
+    if rules.keys() & {"least", "above"} and kind in (int, float) and not isinstance(value, int):
+        value = float(value)
+        if kind is int and not value.is_integer():
+            raise ValueError(value)
+        return kind(value)
+    return expanduser(value) if rules.get("path") else value
+
+
 def check(config: Any) -> None:
     for item in fields(config):
         value, rules, name = getattr(config, item.name), item.metadata, item.name.replace("_", "-")
         if value is None:
             continue
+        try:
+            value = plain(value, item) if "help" in rules else value
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"--{name} must be of type {type_of(item).__name__}, not {value!r}") from None
+        object.__setattr__(config, item.name, value)  # it is frozen
         if "choices" in rules and value not in rules["choices"]:
             raise ValueError(f"--{name} must be one of {', '.join(rules['choices'])}, not {value}")
         if value == "" or (isinstance(value, float) and not math.isfinite(value)):
@@ -73,12 +102,8 @@ def parse(
         if item.type is bool:
             parser.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
         else:
-            parser.add_argument(
-                name, type=(get_args(item.type) or [item.type])[0], choices=choices, help=text
-            )
-    given = vars(parser.parse_args(argv))
-    paths = [item.name for item in fields(config) if item.metadata.get("path") and item.name in given]
-    return given | {name: expanduser(given[name]) for name in paths}  # a shell leaves --flag=~/x as it is
+            parser.add_argument(name, type=type_of(item), choices=choices, help=text)
+    return vars(parser.parse_args(argv))
 
 
 def answer(text: str) -> None:

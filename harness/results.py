@@ -18,7 +18,7 @@ import torch
 
 from harness.team import ALONE, Team
 from plumbing.console import say
-from plumbing.files import atomic
+from plumbing.files import write_json
 
 FORMAT = 1  # of the folder as a whole
 # A resumed run is free to change these.
@@ -49,11 +49,6 @@ def default_folder(config: dict[str, Any], settings: dict[str, Any]) -> Path:
     name = f"{data}-{model}-{config['method']}-{config['ways']}way-{config['shots']}shot"
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return Path("runs", re.sub(r"[^\w.-]+", "_", f"{name}-{digest[:8]}"))
-
-
-def write_json(file: Path, content: dict[str, Any]) -> None:
-    with atomic(file) as partial:
-        partial.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def record_files(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import zip_longest
@@ -15,6 +15,7 @@ import backbones
 from clip import CLIP
 from episodes import Episode
 from harness import datasets, hardware, results
+from harness.datasets import copies
 from harness.hardware.finite import finite
 from harness.progress import Progress
 from harness.results import Record
@@ -56,6 +57,17 @@ def curves(steps: list[Any]) -> dict[str, list[float]]:
     }
 
 
+def identify(flags: dict[str, Any], dataset: datasets.Dataset) -> dict[str, Any]:
+    """What stands for the data and the model. Of equivalent hashes, one that a stored run has is taken."""
+    data = dataset.identity()
+    identities = [data | {"model": found} for found in backbones.fingerprints(flags["model"])]
+    for identity in identities:
+        with suppress(ValueError):
+            if results.read_settings(results.locate(flags, identity)[1]).get("model") == identity["model"]:
+                return identity
+    return identities[0]
+
+
 def describe(config: Any, method: str) -> str:
     steps = 0 if {config.method, method} & {"zeroshot", "probe"} else config.steps
     counts = {"way": config.ways, "shot": config.shots, "step": steps, "episode": config.episodes}
@@ -74,7 +86,7 @@ def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Cal
         with team.leader_first():  # so that one worker downloads, and makes the folder
             dataset = datasets.named_by(config).for_episodes(config.ways, config.shots + config.queries)
             flags = asdict(config) | {"method": method.name}
-            identity = dataset.identity() | {"model": backbones.fingerprint(config.model)}
+            identity = identify(flags, dataset)
             if team.rank == 0:
                 stack.enter_context(locked(results.locate(flags, identity)[1]))
             store = results.Results(flags, identity, team, precision=precision)
@@ -83,6 +95,8 @@ def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Cal
             store.say_if_stored()
             if not store.records:
                 dataset.check_fingerprinted()
+                if config.method != "zeroshot" and not dataset.benchmark and dataset.root != datasets.DEMO:
+                    copies.note_in_episodes(dataset, map(partial(draw, dataset, config), store.share))
             if pending := store.pending():
                 model = load_model(config, dataset, device)
 

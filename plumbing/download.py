@@ -21,7 +21,7 @@ from plumbing.console import StatusLine, say
 from plumbing.files import atomic
 
 WAITS = (1, 2, 4, 8)  # seconds before each new try, unless the server names its own
-LONGEST_WAIT = 300
+LONGEST_WAIT = 301  # the hub limits requests in windows of 5 minutes
 DROPPED = (ConnectionError, TimeoutError, ssl.SSLEOFError, http.client.IncompleteRead)
 
 
@@ -35,6 +35,10 @@ class SameHostToken(urllib.request.HTTPRedirectHandler):
         if new and urlsplit(new.full_url)[:2] != urlsplit(request.full_url)[:2]:
             new.remove_header("Authorization")
         return new
+
+
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def is_whole(file: Path) -> bool:
@@ -82,9 +86,13 @@ def wait_after(error: Exception, usual: float) -> float | None:
     if not isinstance(error, HTTPError):
         cause = error.reason if isinstance(error, URLError) else error
         return usual if isinstance(cause, DROPPED) and not isinstance(cause, ConnectionRefusedError) else None
+    if error.code == 401:
+        raise DownloadError(f"{error}; set HF_TOKEN to a valid token, or run `hf auth login`")
     if error.code not in (408, 429) and error.code < 500:
         return None
     wait, asked = usual, error.headers.get("Retry-After", "")  # seconds, or a date
+    if error.code == 429 and (reset := re.search(r";\s*t\s*=\s*(\d+)", error.headers.get("RateLimit", ""))):
+        wait = int(reset[1]) + 1  # the hub's own header; its window may end a moment later
     with suppress(ValueError):
         wait = int(asked) if asked.isdecimal() else parsedate_to_datetime(asked).timestamp() - time()
     if wait > LONGEST_WAIT:
@@ -120,7 +128,7 @@ def download(
 ) -> Path:
     """Fetch `url` as `target`. `checksum` reads "sha256:..." or "md5:...". Only `url`'s host gets `token`."""
     for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
-        if os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE"):
+        if is_on(variable):
             raise DownloadError(f"{target} is not on disk, and {variable} forbids downloading it")
     if token and not re.fullmatch(r"[!-~]+", token):  # urllib's own message would show it
         raise DownloadError("HF_TOKEN holds a character that no token has")

@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all."""
 
+import json
 import sys
 import tempfile
 import zipfile
@@ -7,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 if sys.platform == "win32":
     import msvcrt
@@ -35,6 +37,11 @@ def atomic(target: Path, replace: bool = False) -> Iterator[Path]:
         finally:
             if old.exists() and not target.exists():
                 old.rename(target)
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    with atomic(file) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def unpack(archives: Sequence[Path], target: Path) -> None:

@@ -1,17 +1,36 @@
 """Pinned files from the Hugging Face hub, kept in its own cache."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from plumbing.console import say
-from plumbing.download import download, is_whole
+from plumbing.download import download, is_on, is_whole
+
+
+def place(default: Path | str, *variables: str) -> Path:
+    """The path in the first of these variables that is set, expanded as huggingface_hub does."""
+    chosen = next(filter(None, map(os.environ.get, variables)), default)
+    return Path(os.path.expandvars(os.path.expanduser(chosen)))
+
+
+def hub_home() -> Path:
+    return place(place("~/.cache", "XDG_CACHE_HOME") / "huggingface", "HF_HOME")
 
 
 def hub_cache() -> Path:
-    get = os.environ.get
-    home = get("HF_HOME") or Path(get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return Path(get("HF_HUB_CACHE") or get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")).expanduser()
+    return place(hub_home() / "hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
+
+
+def hub_token() -> str:
+    """From HF_TOKEN, or as `hf auth login` saved it."""
+    if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        return ""
+    token = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN") or ""
+    with suppress(OSError):
+        token = token or place(hub_home() / "token", "HF_TOKEN_PATH").read_text()
+    return token.strip()
 
 
 @dataclass(frozen=True)
@@ -28,7 +47,11 @@ class HubFile:
         folder = hub_cache() / f"{self.kind}s--{self.repo.replace('/', '--')}"
         target = folder / "snapshots" / self.commit / self.name
         blob = folder / "blobs" / str(self.sha256)  # another commit may have brought it
-        for cached in (target, blob):
+        found = [target, blob]
+        with suppress(OSError):  # for a branch, huggingface_hub notes which commit it fetched
+            commit = (folder / "refs" / self.commit).read_text().strip()
+            found.append(folder / "snapshots" / commit / self.name)
+        for cached in found:
             if cached.is_file() and (cached.stat().st_size == self.size if self.size else is_whole(cached)):
                 return cached
         endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
@@ -37,4 +60,4 @@ class HubFile:
         if not self.sha256:
             say(f"no hash is known for {url}, so only its length and format are checked")
         checksum = self.sha256 and f"sha256:{self.sha256}"
-        return download(url, target, self.size, checksum, os.environ.get("HF_TOKEN", "").strip())
+        return download(url, target, self.size, checksum, hub_token())

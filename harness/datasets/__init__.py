@@ -5,7 +5,6 @@ import json
 import random
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from episodes import SUFFIXES, entries, read_folders
-from harness.datasets import images, layouts
+from harness.datasets import folders, images, layouts
 from harness.datasets.layouts import Benchmark
 from harness.datasets.meta_dataset import MEMBERS
 from harness.datasets.tables import read_class_list, read_names
@@ -229,27 +228,6 @@ def read_benchmark(name: str, folder: Path) -> layouts.Classes:
     return classes
 
 
-def find_splits(classes: layouts.Classes) -> list[str]:
-    """The top folders that are splits: those that hold the same class folders, or failing that, by name."""
-    inner = {name: {path.split("/")[-2] for path in paths} - {name} for name, paths in classes.items()}
-    nested = {name: folders for name, folders in inner.items() if len(folders) > 1}
-    counts = Counter(folder for folders in nested.values() for folder in folders)
-    alike = [
-        name for name, folders in nested.items() if sum(counts[x] > 1 for x in folders) > len(folders) / 2
-    ]
-    if len(alike) > 1:
-        return alike
-    split = r"train(ing)?|val(id|idation)?|test(ing)?"
-    named = [name for name in classes if re.fullmatch(split, name.lower())]
-    if len(named) > 1 or (named and not any(classes[name] for name in classes if name not in named)):
-        return named
-    # One split with class folders beside one without labels, such as seg_train and seg_test
-    worded = [
-        name for name in classes if any(re.fullmatch(split, x) for x in re.split(r"[\W_]", name.lower()))
-    ]
-    return worded if len(worded) > 1 and nested.keys() & worded else []
-
-
 def load(
     data: str, data_root: str = "data", names: str | None = None, class_list: str | None = None
 ) -> Dataset:
@@ -264,11 +242,9 @@ def load(
         raise ValueError(
             f"{root} has no class folders: put each class's images in a subfolder named after it"
         )
-    if not benchmark and not class_list and (splits := find_splits(classes)):
-        raise ValueError(
-            f"{root} holds splits ({', '.join(splits)}), not classes: pass one of them as --data. "
-            "If they are classes after all, name them in a --class-list file"
-        )
+    if not benchmark:
+        classes = classes if class_list else folders.without_splits(root, classes)
+        folders.note_other_files(root)
     for name, paths in classes.items():
         if re.search(r"[\ud800-\udfff]", name):  # how Python spells bytes that it could not decode
             raise ValueError(f"the name of the folder {name!a} in {root} is not UTF-8: rename it")
@@ -278,7 +254,10 @@ def load(
     given = (known.names if known else {}) | (read_names(Path(names), list(classes)) if names else {})
     words = {name: given.get(name) or readable(known.words(name) if known else name) for name in classes}
     dataset = Dataset(root, classes, words, benchmark)
-    return dataset.only(read_class_list(Path(class_list), list(classes))) if class_list else dataset
+    dataset = dataset.only(read_class_list(Path(class_list), list(classes))) if class_list else dataset
+    if not benchmark:
+        folders.note_codes([name for name, paths in dataset.classes.items() if paths and name not in given])
+    return dataset
 
 
 def named_by(config: Any) -> Dataset:

@@ -91,7 +91,10 @@ def read_names(file: Path, classes: list[str]) -> dict[str, str]:
                 f"Each line reads folder,name, with a folder out of: {', '.join(classes)}"
             )
         if len(words) != 1:
-            raise ValueError(f"{file}, line {line}: expected one name after {folder}; quote one with a comma")
+            raise ValueError(
+                f"{file}, line {line}: expected one name after {folder}. Quote one with a comma; with more "
+                "columns, start the file with a header that has folder and name"
+            )
         if names.setdefault(known, name := " ".join(words[0].split())) != name:
             raise ValueError(f"{file}, line {line}: {folder} already has the name {names[known]!r}")
     if not names:
@@ -104,15 +107,23 @@ def read_class_list(file: Path, classes: list[str]) -> set[str]:
     folders = {unicodedata.normalize("NFC", name).strip(): name for name in classes}
     whole = {re.sub(r"\s*,\s*", ",", name): folder for name, folder in folders.items()}
     chosen = set()
-    for row, (line, cells) in enumerate(read_rows(file, {name.lower() for name in folders})):
+    rows = list(read_rows(file, {name.lower() for name in folders}))
+    for row, (line, cells) in enumerate(rows):
         cells = [unicodedata.normalize("NFC", cell) for cell in cells if cell]
         if joined := whole.get(",".join(cells)):
             chosen.add(joined)
             continue
+        # Below or above other lines, a number or a repeated class is more likely a count or a parent class.
+        doubtful = len(rows) > 1 and any(cell.isdecimal() or folders.get(cell) in chosen for cell in cells)
+        if len(cells) > 1 and (doubtful or not folders.keys() >= set(cells)):
+            raise ValueError(
+                f"{file}, line {line}: {', '.join(cells)!r:.80} has several columns, "
+                "which are not all plainly classes: keep only one class on each line"
+            )
         for cell in cells:
             if cell in folders:
                 chosen.add(folders[cell])
-            elif row > 0 or len(cells) > 1 or not HEADING.fullmatch(cell):
+            elif row > 0 or not HEADING.fullmatch(cell):
                 raise ValueError(
                     f"{file}, line {line}: there is no class {cell!r}. "
                     f"Each line holds a class, such as {', '.join(classes[:5])}"

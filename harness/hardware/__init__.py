@@ -2,7 +2,8 @@
 
 import os
 import subprocess
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -86,3 +87,12 @@ def find_scan(device: torch.device, backend: str) -> str:
     if (chosen := choose_backend(device, backend)) == "triton" and (error := triton_error(device)):
         raise ValueError(f"the Triton scan cannot run here, so pass --scan torch: {error}")
     return chosen
+
+
+@contextmanager
+def own_random_state_and_gradients(device: str) -> Iterator[None]:
+    """Inside, gradients are on. Afterwards, the caller's random numbers go on as if nothing had run."""
+    uses_cuda = torch.cuda.is_initialized() or (str(device) != "cpu" and torch.cuda.is_available())
+    gpus = range(torch.cuda.device_count() if uses_cuda else 0)
+    with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+        yield

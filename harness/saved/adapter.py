@@ -1,9 +1,8 @@
 """A saved classifier's folder. An adapter is PEFT's two files, our vtt.json, and perhaps a merged model."""
 
-import gzip
 import math
 import os
-import shutil
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -17,25 +16,19 @@ import backbones
 import clip
 import lora
 from backbones import config as backbone_config
-from backbones import export, siglip2
+from backbones import export
 from harness.hardware import find_precision
-from harness.results import write_json
-from plumbing.files import atomic, filled
+from plumbing.files import atomic, filled, write_json
 
 FORMAT = 1
 CARD, CONFIG, WEIGHTS = "vtt.json", "adapter_config.json", "adapter_model.safetensors"
 PROBE_CARD, PROBE_WEIGHTS = "probe.json", "probe.safetensors"
 SHAPES = "backbone.json"  # what the backbone's tensors do not show; an adapter may lack it
-MERGED = [
-    f"merged/{name}"
-    for name in (
-        "model.safetensors",
-        "config.json",
-        "merges.txt",
-        "tokenizer.json",
-        "preprocessor_config.json",
-    )
-]
+MERGED = ["model.safetensors", "config.json", "preprocessor_config.json", "merges.txt", "vocab.json"]
+MERGED += ["tokenizer.json", "tokenizer_config.json"]
+# PEFT's settings that change what an adapter computes, and that we lack.
+PEFT_LACKED = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "modules_to_save")
+PEFT_NEW_BASE = ("pissa", "olora", "corda", "loftq")  # these ways to start LoRA also change the base weights
 
 
 @dataclass(frozen=True)
@@ -68,9 +61,9 @@ def check_target(folder: Path, model: str, overwrite: bool) -> None:
     """Before any training: the folder can be written, and writing it destroys nothing unasked."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"--save {folder} is a file: name a new folder")
-    ours = (CARD, CONFIG, WEIGHTS, SHAPES, PROBE_CARD, PROBE_WEIGHTS, "merged", *MERGED, ".DS_Store")
+    ours = (CARD, CONFIG, WEIGHTS, SHAPES, PROBE_CARD, PROBE_WEIGHTS, "merged", ".DS_Store")
     for path in folder.rglob("*"):
-        if path.relative_to(folder).as_posix() not in ours:
+        if path.relative_to(folder).as_posix() not in (*ours, *(f"merged/{x}" for x in MERGED)):
             raise FileExistsError(
                 f"--save {folder} holds {path.name}, no part of an adapter: name a new folder"
             )
@@ -95,24 +88,10 @@ def check_target(folder: Path, model: str, overwrite: bool) -> None:
 def new_card(model: clip.CLIP, sha256: str, config: Any, method: str, classes: dict[str, str]) -> Card:
     """`config` is train.py's."""
     activations = {model.vision.shape.activation, model.text.shape.activation}
-    tuning = (
-        "tune",
-        "steps",
-        "batch_size",
-        "lr",
-        "fusion_lr",
-        "weight_decay",
-        "fusion",
-        "dgso",
-        "stop",
-        "beta",
-        "window",
-    )
-    training = {
-        "method": method,
-        "seed": config.seed,
-        "precision": find_precision(model.device, config.precision),
-    }
+    tuning = ["tune", "steps", "batch_size", "lr", "fusion_lr", "weight_decay"]
+    tuning += ["fusion", "dgso", "stop", "beta", "window"]
+    precision = find_precision(model.device, config.precision)
+    training = {"method": method, "seed": config.seed, "precision": precision}
     return Card(
         # Not resolved: in the hub's cache a weights file is a link to a blob with no config beside it.
         model=config.model if config.model in backbones.MODELS else os.path.abspath(config.model),
@@ -152,10 +131,7 @@ def write_merged(folder: Path, model: clip.CLIP) -> None:
     try:
         with atomic(folder / "merged") as partial:
             export.save(model, partial)
-            if isinstance(model.tokenizer, siglip2.Tokenizer):
-                shutil.copyfile(model.tokenizer.file, partial / "tokenizer.json")
-            else:
-                (partial / "merges.txt").write_bytes(gzip.decompress(backbones.MERGES.read_bytes()))
+            export.save_tokenizer(model, partial)
     except (OSError, SafetensorError) as error:
         raise OSError(f"the adapter is in {folder}, but --merge failed: {error}") from None
 
@@ -197,23 +173,50 @@ def load_backbone(folder: Path, card: Card, model: str | None) -> clip.CLIP:
     return backbone
 
 
+def peft_rank_and_alpha(peft: dict[str, Any], layer: str) -> tuple[int, float]:
+    """Of a layer with transformers' name, as PEFT reads its config. The alpha is for our scale."""
+
+    def named_in(patterns: Any) -> bool:
+        if isinstance(patterns, str):
+            return patterns == "all-linear" or bool(re.fullmatch(patterns, layer))
+        return any(f".{layer}".endswith(f".{name}") for name in patterns or ())
+
+    def value(setting: str, patterns: str) -> Any:
+        pairs = (peft.get(patterns) or {}).items()
+        return next((x for key, x in pairs if re.fullmatch(rf"(.*\.)?({key})", layer)), peft[setting])
+
+    blocks = peft.get("layers_to_transform")
+    blocks = [blocks] if isinstance(blocks, int) else blocks or []
+    if (
+        not named_in(peft.get("target_modules") or "all-linear")
+        or named_in(peft.get("exclude_modules"))
+        or (blocks and not any(f".{i}." in layer for i in blocks))
+    ):
+        raise KeyError(f"target_modules, exclude_modules or layers_to_transform leave out {layer}")
+    rank, alpha = value("r", "rank_pattern"), value("lora_alpha", "alpha_pattern")
+    return rank, alpha if peft.get("use_rslora") else alpha / math.sqrt(rank)
+
+
 def load(folder: Path, model: str | None = None) -> tuple[clip.CLIP, Card]:
     """The backbone with the adapter's LoRA in it."""
     card, peft = read_card(folder), clip.read_json(folder / CONFIG)
+    for name, value in peft.items():
+        new_base = name == "init_lora_weights" and str(value).lower().startswith(PEFT_NEW_BASE)
+        if new_base or (value and name in PEFT_LACKED):
+            backbone_config.refuse(folder / CONFIG, name, value)
     weights = clip.read_weights(folder / WEIGHTS)
     tuned = load_backbone(folder, card, model)
     try:
-        rank, alpha = peft["r"], peft["lora_alpha"]
         names = [name for name, _ in tuned.named_modules() if key(name, "A") in weights]
         with torch.random.fork_rng(devices=[]):
-            lora.inject(tuned, names, rank, alpha if peft.get("use_rslora") else alpha / math.sqrt(rank), 0)
+            for name in names:
+                lora.inject(tuned, [name], *peft_rank_and_alpha(peft, export.their_name(name)), dropout=0)
         for name, one in lora.adapters(tuned).items():
-            one.load_state_dict(
-                {x: weights.pop(key(name, x)) for x in "AB"} | one.base.state_dict(prefix="base.")
-            )
+            stored = {x: weights.pop(key(name, x)) for x in "AB"}
+            one.load_state_dict(stored | one.base.state_dict(prefix="base."))
         if weights or not names:
             raise KeyError(f"no layer for {min(weights, default='any tensor')}")
-    except (KeyError, TypeError, RuntimeError, ZeroDivisionError) as error:
+    except (KeyError, TypeError, AttributeError, RuntimeError, ZeroDivisionError, re.error) as error:
         raise ValueError(
             f"{folder}'s {CONFIG} and {WEIGHTS} do not fit its backbone: {error!s:.300}"
         ) from None

@@ -1,5 +1,6 @@
 """Someone's own class folders, for a classifier that is kept: checked whole before the model loads."""
 
+import os
 import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from episodes import read_folders
 from harness import datasets
-from harness.datasets import Dataset, copies
+from harness.cli import answer
+from harness.datasets import Dataset, copies, folders
 from plumbing.console import StatusLine, say
 
 
@@ -51,15 +53,14 @@ def training_set(config: Any) -> Dataset:
 
 def held_out_set(folder: str, names: dict[str, str], listed: bool = False) -> Dataset:
     """With the classes of `names`, in their order. Others are an error, unless a list left them out."""
-    if not (root := Path(folder)).is_dir():
+    if not (root := Path(os.path.expanduser(folder))).is_dir():
         raise FileNotFoundError(f"--val {folder} is no folder")
     if benchmark := datasets.identify(str(root.absolute())):
         read = datasets.read_benchmark(benchmark, root)
-    found = {
-        unicodedata.normalize("NFC", k): v
-        for k, v in (read if benchmark else read_folders(root)).items()
-        if v
-    }
+    else:
+        read = read_folders(root)
+        folders.note_other_files(root)
+    found = {unicodedata.normalize("NFC", name): paths for name, paths in read.items() if paths}
     classes = {name: found.pop(unicodedata.normalize("NFC", name), []) for name in names}
     if found and not listed:
         raise ValueError(f"--val {folder} has classes that the classifier's --data lacks: {', '.join(found)}")
@@ -76,9 +77,25 @@ def keep(dataset: Dataset, wanted: list[bool]) -> Dataset:
     )
 
 
-def without_copies(val: Dataset, thumbnails: list[Tensor], training: list[Tensor]) -> tuple[Dataset, str]:
-    """The images to score, and what to call them."""
-    new = [index < 0 for index in copies.first_copies(thumbnails, training)]
+def note_copies(dataset: Dataset, groups: Tensor) -> None:
+    paths, labels = dataset.labelled()
+    repeated = [(i, first) for i, first in enumerate(groups.tolist()) if first != i]
+    if repeated:
+        i, first = repeated[0]
+        answer(f"{len(repeated):,} image(s) look like copies of others, such as {paths[i]} of {paths[first]}")
+    for i, first in [(i, first) for i, first in repeated if labels[i] != labels[first]][:5]:
+        answer(f"warning: {paths[first]} and {paths[i]} look like one photo in two classes")
+
+
+def without_copies(
+    val: Dataset, thumbnails: list[Tensor], training: list[Tensor], labels: list[int]
+) -> tuple[Dataset, str]:
+    """The images to score, and what to call them. `labels` are those of `training`."""
+    new, val_labels = [], val.labelled()[1]
+    for label in range(len(val.classes)):  # a mirrored image may well belong to another class
+        ours = [x for x, its in zip(thumbnails, val_labels, strict=True) if its == label]
+        known = [x for x, its in zip(training, labels, strict=True) if its == label]
+        new += [index < 0 for index in copies.first_copies(ours, known)]
     if not all(new):
         example = val.labelled()[0][new.index(False)]
         say(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,9 @@ class Job:
     """`config` and `method` are train.py's. Whatever can be refused is, before the model loads."""
 
     def __init__(
-        self, config: Any, method: Any, folder: Path, val: str | None, merge: bool, overwrite: bool
+        self, config: Any, method: Any, folder: str | Path, val: str | None, merge: bool, overwrite: bool
     ) -> None:
+        folder = Path(expanduser(folder))
         self.config, self.method, self.folder = config, method, folder
         self.merge, self.overwrite = merge, overwrite
         self.is_probe = method.classifier is probing.classify
@@ -101,9 +103,12 @@ class Job:
         self.thumbnails = checks.check_images(dataset, self.images)
         if self.held_out:
             thumbnails = checks.check_images(self.held_out, self.images)
-            self.held_out, self.kind = checks.without_copies(self.held_out, thumbnails, self.thumbnails)
+            known = self.thumbnails, dataset.labelled()[1]
+            self.held_out, self.kind = checks.without_copies(self.held_out, thumbnails, *known)
         for name, paths in dataset.classes.items():
             answer(f"{name}: {len(paths):,} image(s), {dataset.prompt(name, self.config.template)!r}")
+        self.groups = copies.groups(self.thumbnails)
+        checks.note_copies(dataset, self.groups)
 
     def run(self, begin: Callable[..., Any], fit: Callable[..., Any]) -> dict[str, Any]:
         rng = random.Random(self.config.seed)
@@ -149,51 +154,46 @@ class Job:
                     shutil.rmtree(spare, ignore_errors=True)
             raise
 
-    def show_held_out(self, predicted: list[int], untuned: list[int], change: str) -> dict[str, Any]:
+    def show_held_out(self, logits: Tensor, untuned: Tensor | None, change: str) -> dict[str, Any]:
         assert self.held_out
-        figures = report.show(self.kind, self.held_out, predicted, untuned, change)
+        figures = report.show(self.kind, self.held_out, logits, untuned, change)
         return {f"val_{key}": value for key, value in figures.items()}
 
     # ---- The probe ----
 
     def fit_probe(self) -> dict[str, Any]:
         dataset, change = self.dataset, ", zero-shot -> probe"
-        groups = copies.groups(self.thumbnails)
         x = self.each_batch(dataset, lambda parts: parts)
         labels = torch.tensor(dataset.labelled()[1])
         text = self.learner.encode_text().final.cpu()
-        kept, scores, held = kept_probe.fit(x, labels, text, groups, self.config.seed)
+        kept, scores, held = kept_probe.fit(x, labels, text, self.groups, self.config.seed)
         self.write(partial(kept_probe.write, kept=kept, card=self.card))
 
-        def both(parts: Tensor) -> Tensor:  # (images, 2): the probe's labels, and zero-shot's
-            parts = parts.cpu()
-            return torch.stack([kept.logits(parts), probe.prior(parts, kept.fitted.text)], 1).argmax(2)
+        def both(parts: Tensor) -> Tensor:  # (images, 2, classes): the probe's logits, and zero-shot's
+            return torch.stack([kept.logits(parts.cpu()), probe.prior(parts.cpu(), kept.fitted.text)], 1)
 
-        figures = {"train_accuracy": report.accuracy(dataset, both(x)[:, 0].tolist())}
-        if repeated := len(groups) - len(groups.unique()):
-            answer(f"{repeated:,} image(s) are copies of others; copies are held out together")
+        figures = {"train_accuracy": report.accuracy(dataset, kept.logits(x))}
+        if self.held_out:
+            logits, untuned = self.each_batch(self.held_out, both).unbind(1)
+            figures |= self.show_held_out(logits, untuned, change)
         if held.any():
-            predicted, untuned = scores[held].argmax(1).tolist(), both(x[held])[:, 1].tolist()
-            scored, distinct = checks.keep(dataset, held.tolist()), len(groups[held].unique())
-            found = report.show("cross-validated", scored, predicted, untuned, change, distinct)
+            scored, worth = checks.keep(dataset, held.tolist()), kept_probe.worth(self.groups[held])
+            logits, untuned = kept.factor * scores[held], both(x[held])[:, 1]
+            found = report.show("cross-validated", scored, logits, untuned, change, worth)
             figures |= {f"cv_{key}": value for key, value in found.items()}
         if few := [name for i, name in enumerate(dataset.classes) if not held[labels == i].any()]:
             answer(f"too few images to estimate, so these classes are not scored: {', '.join(few)}")
         if not held.any():
             answer("so there is no estimate of the accuracy, and the probabilities are not calibrated")
-        if self.held_out:
-            predicted, untuned = self.each_batch(self.held_out, both).T.tolist()
-            figures |= self.show_held_out(predicted, untuned, change)
         return figures
 
     # ---- Tuning ----
 
     @torch.no_grad()
-    def labels(self, dataset: Dataset) -> list[int]:
-        """By Eq. 1."""
+    def logits(self, dataset: Dataset) -> Tensor:
+        """Eq. 1."""
         text = F.normalize(self.learner.encode_text().final.float(), dim=1)
-        cosines = self.each_batch(dataset, lambda image: F.normalize(image, dim=1) @ text.T)
-        return finite(cosines).argmax(1).tolist()
+        return finite(self.each_batch(dataset, lambda image: 100 * F.normalize(image, dim=1) @ text.T))
 
     def support(self, rng: random.Random) -> Support | StreamedSupport:
         paths, labels = self.dataset.labelled()
@@ -217,7 +217,7 @@ class Job:
         tuned = self.learner.parameters()
         if not tuned or set(tuned) != set(lora.parameters(self.model)):
             raise ValueError(f"an adapter holds LoRA alone, so what {self.method.name} tunes cannot be saved")
-        untuned = self.labels(self.held_out) if self.held_out else []
+        untuned = self.logits(self.held_out) if self.held_out else None
         checkpoint = self.checkpoint(auxiliary)
 
         def on_step(step: Any) -> None:
@@ -229,17 +229,17 @@ class Job:
             room.flush()
             fit(self.learner, auxiliary, self.support(rng), rng, on_step, None, checkpoint.resume)
         first_image = checks.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
-        self.labels(first_image)  # so that a fit which diverged is never written
+        self.logits(first_image)  # so that a fit which diverged is never written
         self.write(partial(adapter.write, model=self.model, config=self.config, card=self.card))
         checkpoint.file.unlink(missing_ok=True)
 
         figures = {}
         if self.held_out:
-            figures = self.show_held_out(self.labels(self.held_out), untuned, ", before -> after tuning")
+            figures = self.show_held_out(self.logits(self.held_out), untuned, ", before -> after tuning")
         else:
             answer("there is no estimate of the accuracy on new images: use --val, here or in predict.py")
-        predicted = self.labels(self.dataset)
-        report.warn_of_lost_classes(self.dataset, predicted)
-        accuracy = report.accuracy(self.dataset, predicted)
+        logits = self.logits(self.dataset)
+        report.warn_of_lost_classes("training", self.dataset, logits)
+        accuracy = report.accuracy(self.dataset, logits)
         answer(f"accuracy on the training images: {accuracy:.2f}% of {self.dataset.size:,}")
         return figures | {"train_accuracy": accuracy}

@@ -13,8 +13,8 @@ from torch import Tensor
 import clip
 import probe
 from harness.hardware.finite import finite
-from harness.results import write_json
 from harness.saved import adapter
+from plumbing.files import write_json
 
 FORMAT = 1
 MAX_IMAGES = 5000
@@ -56,6 +56,14 @@ def fit(x: Tensor, labels: Tensor, text: Tensor, groups: Tensor, seed: int) -> t
     scores, held = probe.cross_validate(x, labels, text, folds), folds >= 0
     evidence = (scores[held], labels[held]) if held.any() else (probe.scores(fitted, x), labels)
     return Kept(fitted, probe.calibrate(*evidence), x, probe.familiar_radius(x, groups)), scores, held
+
+
+def worth(groups: Tensor) -> float:
+    """How many independent images a cross-validation on these is worth. Copies count as one.
+
+    The folds' fits share images, which raises the variance by Nadeau and Bengio's factor (2003).
+    """
+    return len(groups.unique()) / (1 + FOLDS / (FOLDS - 1))
 
 
 def write(folder: Path, kept: Kept, card: adapter.Card) -> None:

@@ -1,84 +1,92 @@
-"""How good a classifier is: its misses, confusions, recall and accuracy on labelled images."""
+"""How good a classifier is: its accuracy, recall, confusions and confident misses on labelled images."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from harness.cli import answer
 from harness.datasets import Dataset
 
+CONFIDENT = 0.9  # the probability of another class from which a file's label is worth a look
+LISTED = 5
 
-def wilson(right: float, count: int) -> tuple[float, float]:
-    """The 95% interval of a share, in percent. Unlike 1.96 standard errors, it holds near 100% too."""
-    z = 1.96
+
+def wilson(share: float, count: float) -> tuple[float, float]:
+    """The 95% interval of a share, both in percent. Unlike 1.96 standard errors, it holds near 100% too."""
+    z, right = 1.96, share / 100 * count
     half = z * math.sqrt(right * (count - right) / count + z**2 / 4)
     return 100 * (right + z**2 / 2 - half) / (count + z**2), 100 * (right + z**2 / 2 + half) / (count + z**2)
 
 
-def recall(dataset: Dataset, predicted: Sequence[int]) -> dict[str, float]:
+def hits(dataset: Dataset, logits: Tensor) -> Tensor:
+    return logits.argmax(1) == torch.tensor(dataset.labelled()[1])
+
+
+def accuracy(dataset: Dataset, logits: Tensor) -> float:
+    return 100 * int(hits(dataset, logits).sum()) / dataset.size
+
+
+def recall(dataset: Dataset, logits: Tensor) -> dict[str, float]:
     """In percent, for each class that has images."""
-    right = Counter(x for x, label in zip(predicted, dataset.labelled()[1], strict=True) if x == label)
-    return {
-        name: 100 * right[i] / len(paths) for i, (name, paths) in enumerate(dataset.classes.items()) if paths
-    }
+    by_class = hits(dataset, logits).split([len(paths) for paths in dataset.classes.values()])
+    pairs = zip(dataset.classes, by_class, strict=True)
+    return {name: 100 * int(x.sum()) / len(x) for name, x in pairs if len(x)}
 
 
-def accuracy(dataset: Dataset, predicted: Sequence[int]) -> float:
-    return (
-        100
-        * sum(x == label for x, label in zip(predicted, dataset.labelled()[1], strict=True))
-        / dataset.size
-    )
+def warn_of_lost_classes(kind: str, dataset: Dataset, logits: Tensor) -> None:
+    shares = recall(dataset, logits)
+    if lost := [f"{name} (0 of {len(dataset.classes[name]):,})" for name in shares if not shares[name]]:
+        answer(f"warning: none of these classes' {kind} images was labelled correctly: {', '.join(lost)}")
 
 
-def warn_of_lost_classes(dataset: Dataset, predicted: Sequence[int]) -> None:
-    if lost := [name for name, share in recall(dataset, predicted).items() if not share]:
-        answer(f"warning: no image of these classes is ever labelled correctly: {', '.join(lost)}")
+def show_misses(dataset: Dataset, logits: Tensor) -> list[str]:
+    """Returns all of the missed files."""
+    names = list(dataset.classes)
+    probabilities, predicted = logits.softmax(1).amax(1), logits.argmax(1)
+    rows = zip(*dataset.labelled(), predicted.tolist(), probabilities.tolist(), strict=True)
+    missed = [(path, names[label], names[x], p) for path, label, x, p in rows if x != label]
+    if missed:
+        answer("most confused:")
+    for (label, taken), count in Counter(row[1:3] for row in missed).most_common(LISTED):
+        answer(f"  {label} taken for {taken}: {count:,} of {len(dataset.classes[label]):,}")
+    if confident := sorted((row for row in missed if row[3] >= CONFIDENT), key=lambda row: -row[3]):
+        answer("the most confident misses, whose labels may be wrong:")
+    for path, label, taken, _ in confident[:LISTED]:
+        answer(f"  {path}: {label}, taken for {taken}")
+    return [str(row[0]) for row in missed]
 
 
 def show(
     kind: str,
     dataset: Dataset,
-    predicted: Sequence[int],
-    untuned: Sequence[int] | None = None,
+    logits: Tensor,
+    untuned: Tensor | None = None,
     change: str = "",
-    distinct: int | None = None,
+    worth: float | None = None,
 ) -> dict[str, Any]:
-    """Print the report, the most important last. With `untuned`, each figure is a (before, after) pair.
+    """Print the report, the most important first. With `untuned`, each figure is a (before, after) pair.
 
-    `distinct` is the number of images when copies count as one.
+    `worth` is the number of independent images that these are worth.
     """
-    names, columns = list(dataset.classes), [predicted] if untuned is None else [untuned, predicted]
-    rows = zip(*dataset.labelled(), predicted, strict=True)
-    missed = [(path, names[label], names[x]) for path, label, x in rows if x != label]
-    if missed:
-        answer("missed files, whose labels are worth checking:")
-        for path, label, taken in missed:
-            answer(f"  {path}: {label}, taken for {taken}")
-        answer("most confused:")
-        for (label, taken), count in Counter(row[1:] for row in missed).most_common(5):
-            answer(f"  {label} taken for {taken}: {count:,} of {len(dataset.classes[label]):,}")
 
-    def percents(values: Sequence[float]) -> str:
+    def percents(values: tuple[float, ...]) -> str:
         return " -> ".join(f"{value:.2f}%" for value in values)
 
+    columns = [logits] if untuned is None else [untuned, logits]
+    overall = tuple(accuracy(dataset, column) for column in columns)
     shares = [recall(dataset, column) for column in columns]
     recalls = {name: tuple(share[name] for share in shares) for name in shares[0]}
-    overall = tuple(accuracy(dataset, column) for column in columns)
-    answer(f"{kind} recall{change}:")
+    low, high = interval = wilson(overall[-1], worth or dataset.size)
+    balanced = fmean(shares[-1].values())
+    answer(f"{kind} accuracy: {percents(overall)} of {dataset.size:,} images{change}")
+    answer(f"95% interval: {low:.1f}% to {high:.1f}%; mean recall of the classes: {balanced:.2f}%")
+    answer(f"{kind} recall:")
     for name, values in recalls.items():
         answer(f"  {name}: {percents(values)} of {len(dataset.classes[name]):,}")
-    answer(f"{kind} accuracy: {percents(overall)} of {dataset.size:,} images")
-    count = distinct or dataset.size
-    low, high = interval = wilson(overall[-1] / 100 * count, count)
-    balanced = fmean(shares[-1].values())
-    answer(f"95% interval: {low:.1f}% to {high:.1f}%; mean recall of the classes: {balanced:.2f}%")
-    warn_of_lost_classes(dataset, predicted)
-    return {
-        "accuracy": overall,
-        "recall": recalls,
-        "interval": interval,
-        "missed": [str(x[0]) for x in missed],
-    }
+    warn_of_lost_classes(kind, dataset, logits)
+    missed = show_misses(dataset, logits)
+    return {"accuracy": overall, "recall": recalls, "interval": interval, "missed": missed}

@@ -1,0 +1,148 @@
+"""Table 2's claim: LoRA against VtT on the same episodes, a pair at a time, with zero-shot and the probes.
+
+    python -m experiments.pairs --model clip-b32 --out runs/pairs    # 12 pairs on 1-shot EuroSAT; it resumes
+    python -m experiments.pairs --stored --out runs/pairs            # only the table and the plot
+
+It takes train.py's flags. --out holds three ordinary runs: frozen, lora and vtt.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import probe
+import train
+from experiments import ablations, compare, figures, frozen, paper
+from experiments.command import command
+from experiments.grid import estimate
+from harness import cli, hardware, probing, results
+from harness.cli import flag
+from plumbing.console import table
+
+PROTOCOL = {"data": "eurosat", "shots": 1, "queries": 100, "episodes": 12, "curves": True}
+ROWS = {  # the run, and its field
+    "Zero-shot": ("frozen", "zeroshot"),
+    "Probe, frozen tower": ("frozen", "accuracy"),
+    "LoRA": ("lora", "accuracy"),
+    "LoRA + VtT": ("vtt", "accuracy"),
+    "Probe on LoRA's tower": ("lora", "probe"),
+    "Probe on VtT's tower": ("vtt", "probe"),
+    "Probe + text, LoRA's tower": ("lora", "probe_and_text"),
+    "Probe + text, VtT's tower": ("vtt", "probe_and_text"),
+}
+
+
+@dataclass(frozen=True)
+class Config(train.Config):
+    stored: bool = flag(False, "run nothing: report the pairs that --out holds")
+
+
+class Watched(train.LoRALearner):
+    """Tunes as LoRALearner does. Its one pass over the queries also keeps the probe's parts."""
+
+    def support(self, paths: Sequence[Path], labels: Sequence[int], rng: random.Random) -> train.Support:
+        self.parts: list[Tensor] = []  # of the images encoded in this episode, in batches
+        self.support_paths, self.found = paths, dict[str, Any]()
+        self.support_labels = torch.tensor(labels, device=self.model.device)
+        return super().support(paths, labels, rng)
+
+    def encode_files(self, paths: Sequence[Path]) -> Tensor:
+        with self.autocast():
+            self.parts.append(probing.encode(self.model, self.pixels(list(map(self.image_loader, paths)))))
+        return self.parts[-1][:, -1, : self.model.embed_dim]  # the final feature, at length 1
+
+
+def classify(learner: Any, module: Any, support: Any, queries: Tensor) -> Tensor:
+    if module is not None:
+        A_prime = ablations.class_absorbed(learner, module, support)
+        others = ~torch.eye(len(A_prime), dtype=torch.bool, device=A_prime.device)
+        learner.found["absorbed_cosine"] = float((A_prime @ A_prime.T)[others].mean())
+    return train.nearest_text(learner, module, support, queries)
+
+
+def measure(learner: Any, queries: Tensor, labels: Tensor) -> dict[str, Any]:
+    text = learner.encode_text().final
+    learner.encode_queries(learner.support_paths)
+    x = torch.cat(learner.parts)  # the queries, then the support
+    fitted = probe.fit(x[len(queries) :], learner.support_labels, text)
+    both = [probe.scores(fitted, x), probe.prior(x, fitted.text)]
+    # Equal weight: each of the two has the same spread over the classes, on the support images.
+    scaled = [one / one[len(queries) :].std(1).mean() for one in both]
+    scores = {"probe": both[0], "probe_and_text": scaled[0] + scaled[1]}
+    return learner.found | {name: train.accuracy(one[: len(queries)], labels) for name, one in scores.items()}
+
+
+def measure_zero_shot(learner: Any, queries: Tensor, labels: Tensor) -> dict[str, Any]:
+    return {"zeroshot": train.accuracy(frozen.zero_shot(learner, None, None, queries), labels)}
+
+
+METHODS = {
+    "frozen": replace(train.METHODS["probe"], measure=measure_zero_shot),
+    "lora": train.Method("lora", Watched, None, classify, measure),
+    "vtt": train.Method("vtt", Watched, train.vtt_loss, classify, measure),
+}
+
+
+def run(config: train.Config, folder: Path) -> None:
+    precision = hardware.find_precision(hardware.find_device(config.device), config.precision)
+    if results.read_records(first := folder / "frozen"):  # so that both halves of a pair share it
+        precision = compare.Run(first).source("precision")
+    done = min(len(results.read_records(folder / name)) for name in METHODS)
+    for count in range(min(done + 1, config.episodes), config.episodes + 1):
+        for name, method in METHODS.items():
+            changes: Any = {"method": method.name, "precision": precision, "out": str(folder / name)}
+            train.run(replace(config, episodes=count, **changes), method)
+
+
+def summarise(runs: dict[str, compare.Run]) -> dict[str, Any]:
+    if not (differences := runs["vtt"].differences(runs["lora"])):
+        raise ValueError(f"{runs['lora'].folder} and {runs['vtt'].folder} hold no pair of episodes")
+    paired = sorted(runs["vtt"].records.keys() & runs["lora"].records.keys())
+    numbers = {row: [runs[name].records[i][key] for i in paired] for row, (name, key) in ROWS.items()}
+    more = {key: [runs["vtt"].records[i][key] for i in paired] for key in ("stop_step", "absorbed_cosine")}
+    return {"episodes": paired, **numbers, "VtT minus LoRA": differences, **more}
+
+
+def report(numbers: dict[str, Any], lora: compare.Run) -> str:
+    theirs = paper.lora_and_vtt(lora.settings, lora.summary)
+    rows = [[row, estimate(numbers[row]), theirs.get(row, "")] for row in ROWS]
+    rows.insert(4, ["VtT minus LoRA", estimate(numbers["VtT minus LoRA"], "+"), theirs.get("gain", "")])
+    title = f"{lora.source('model')}, {len(numbers['episodes'])} pair(s)"
+    stops = ", ".join(str(step or "never") for step in numbers["stop_step"])
+    cosine = f"mean cosine between different classes' A': {fmean(numbers['absorbed_cosine']):.3f}"
+    header = [title, "Accuracy, %", "The paper's, on ViT-B/16"]
+    return f"{table(header, rows)}\n\nL_VtT stopped at: {stops}\n{cosine}"
+
+
+def draw(figure: Any, numbers: dict[str, Any], vtt: compare.Run) -> None:
+    pairs, cosines = figure.subplots(1, 2, width_ratios=[2, 3])
+    for index, *pair in zip(numbers["episodes"], numbers["LoRA"], numbers["LoRA + VtT"], strict=True):
+        colour = figures.BLUE if pair[1] > pair[0] else figures.ORANGE
+        pairs.plot(["LoRA", "LoRA + VtT"], pair, marker="o", markersize=4, color=colour)
+        cosines.plot(vtt.records[index].get("curves", {}).get("c", []), color=colour, linewidth=0.6)
+    pairs.set(ylabel="accuracy, %", xlim=(-0.3, 1.3))
+    cosines.set(xlabel="step", ylabel="C, until L_VtT stops")
+    cosines.axhline(0, color=figures.GREY, linewidth=0.5)
+    figure.suptitle(f"{vtt.source('data')}, {vtt.source('model')}: a line per episode, blue if VtT gains")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command(Config, __doc__, argv, out="runs/pairs", **PROTOCOL) as config:
+        figure, folder, flags = figures.new(7.5, 3.4), Path(str(config.out)), asdict(config)
+        if not flags.pop("stored"):
+            run(train.Config(**flags), folder)
+        runs = {name: compare.Run(folder / name) for name in METHODS}
+        numbers = summarise(runs)
+        cli.answer(report(numbers, runs["lora"]))
+        draw(figure, numbers, runs["vtt"])
+        figures.save(figure, numbers, folder, "pairs")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""What a classifier can be asked to label: files, folders, and pictures in memory."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image, Resampling, fromarray
+from torch import Tensor
+
+import episodes
+
+
+def find_images(paths: Iterable[str | Path]) -> list[Path]:
+    """Files as they are given, and each folder's images at any depth."""
+    found = []
+    for given in paths:
+        if given == "":
+            raise ValueError("an image's path cannot be empty")
+        path = Path(os.path.expanduser(given))
+        if not (inside := [path / x for x in episodes.list_images(path)] if path.is_dir() else [path]):
+            raise FileNotFoundError(f"found no images in {path}")
+        found += inside
+    return list(dict.fromkeys(found))
+
+
+def unpack(inputs: Iterable[Any], seen: set[Path]) -> Iterator[Path | Image]:
+    """Each file once, and each picture, from paths, PIL images, arrays and lists of them."""
+    for given in inputs:
+        if isinstance(given, str | os.PathLike):
+            files = [file for file in find_images([os.fspath(given)]) if file not in seen]
+            seen.update(files)
+            yield from files
+        elif isinstance(given, Image):
+            yield given
+        elif isinstance(given, np.ndarray) and given.dtype.kind in "buif" and given.ndim < 4:
+            if given.dtype != np.uint8 or given.ndim < 2 or given.shape[2:] not in ((), (3,), (4,)):
+                found = f"{given.dtype} of shape {given.shape}"
+                raise ValueError(f"an array must be uint8 of shape (height, width, 3), not {found}")
+            yield fromarray(given)
+        elif isinstance(given, Iterable) and not isinstance(given, bytes | Tensor | io.IOBase):
+            yield from unpack(given, seen)
+        else:
+            raise TypeError(f"predict takes paths, PIL images and RGB arrays, not {type(given).__name__}")
+
+
+def read(source: Path | Image, size: int) -> Image:
+    if isinstance(source, Path):
+        return episodes.load_image(source, size)
+    try:
+        return episodes.as_shown(source.copy(), Path()).resize((size, size), Resampling.BILINEAR)
+    except (OSError, SyntaxError) as error:
+        raise ValueError(f"cannot read a picture ({error})") from None
