@@ -185,7 +185,8 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_ENDPOINT", hub.url + "/")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.delenv("HF_TOKEN", raising=False)
+    for variable in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr("harness.datasets.ISIC_URL", hub.url)
     monkeypatch.setattr("harness.datasets.EUROSAT_URL", hub.url)
     monkeypatch.setattr("plumbing.download.sleep", hub.waits.append)

@@ -20,6 +20,7 @@ import episodes
 import predict
 import train
 from conftest import ROOT, argv, examples, make_images, make_transformers_clip, refusal
+from harness.datasets import DEMO
 from harness.learner import StreamedSupport
 from harness.saved import adapter
 from test_train import setup
@@ -66,6 +67,39 @@ def test_five_ways_to_the_same_logits(job, tiny_model, tmp_path, monkeypatch, tu
     assert {path.suffix for path in contents(folder)} <= {".json", ".safetensors", ".txt"}
 
 
+def test_a_merged_folder_serves_transformers_pipeline(job):
+    train.main([*argv(job), "--merge"])
+    train.main([*argv(job), "--merge", "--overwrite"])
+    image = Image.open(next((DEMO / "bag").iterdir())).resize((40, 25))
+    ours = next(predict.Classifier.load(job["save"]).predict(image, top=3)).probabilities
+    pipeline = transformers.pipeline("zero-shot-image-classification", str(job["save"] / "merged"))
+    theirs = pipeline(image, candidate_labels=list(ours), hypothesis_template="a photo of a {}.")
+    assert {x["label"]: x["score"] for x in theirs} == pytest.approx(ours, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "options", [{"alpha_pattern": {"v_proj": 64}}, {"rank_pattern": {"k_proj": 2}, "use_rslora": False}]
+)
+def test_an_adapter_tuned_further_with_peft_gives_pefts_logits(job, options):
+    train.main(argv(job))
+    config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False, **options)
+    theirs = peft.get_peft_model(transformers.AutoModel.from_pretrained(job["model"]), config)
+    theirs.save_pretrained(job["save"])
+    ours, images = predict.Classifier.load(job["save"]), [episodes.load_image(job["data"] / "red/0.png", 32)]
+    out = theirs(ours.model.tokenize([f"a photo of a {x}." for x in ours.labels]), ours.pixels(images))
+    assert_close(ours.logits(images), 100 * out.image_embeds @ out.text_embeds.T, **CLOSE)
+
+    stored = json.loads((file := job["save"] / adapter.CONFIG).read_text())
+    for name, value in {
+        "use_dora": True,
+        "init_lora_weights": "pissa",
+        "exclude_modules": ["k_proj"],
+    }.items():
+        file.write_text(json.dumps(stored | {name: value}))
+        with pytest.raises(ValueError, match=name):
+            predict.Classifier.load(job["save"])
+
+
 def test_the_report_comes_in_order_and_agrees_with_predict(job, tmp_path, capsys):
     val = make_images(tmp_path / "val", {"red": 3, "blue": 5}, seed=1)
     train.main(argv(job | {"val": val, "steps": 30}))
@@ -79,10 +113,11 @@ def test_the_report_comes_in_order_and_agrees_with_predict(job, tmp_path, capsys
         "blue: 4 image(s), 'a photo of a blue.'",
         "green: 2 image(s), 'a photo of a green.'",
         "red: 1 image(s), 'a photo of a red.'",
-        "held-out recall, before -> after tuning:",
+        f"held-out accuracy: {sum(before.values()) / 8:.2f}% -> {sum(after.values()) / 8:.2f}% of 8 images"
+        ", before -> after tuning",
+        "held-out recall:",
         f"  blue: {before['blue'] / 5:.2f}% -> {after['blue'] / 5:.2f}% of 5",
         f"  red: {before['red'] / 3:.2f}% -> {after['red'] / 3:.2f}% of 3",
-        f"held-out accuracy: {sum(before.values()) / 8:.2f}% -> {sum(after.values()) / 8:.2f}% of 8 images",
         "accuracy on the training images: 100.00% of 7",
     ]
     assert sum(after.values()) > sum(before.values())
@@ -252,7 +287,7 @@ def test_names_survive_an_output_that_is_not_utf_8(job, monkeypatch):
 
 
 def test_a_stored_adapter_of_format_1_opens(tiny_clip, monkeypatch):
-    folder = ROOT / "tests/adapter1"
+    folder = ROOT / "tests/released/adapter"
     stored, card = load_file(folder / adapter.WEIGHTS), json.loads((folder / adapter.CARD).read_text())
     monkeypatch.setattr("backbones.weights_hash", lambda model: card["model_sha256"])
     classifier = predict.Classifier.load(folder, tiny_clip, "cpu")

@@ -201,7 +201,7 @@ def test_switches_parse(monkeypatch):
 
 def test_time_left_ignores_episodes_of_an_earlier_process(monkeypatch, capsys):
     monkeypatch.setattr(time, "monotonic", lambda: 0)
-    status = progress.Progress(total=10, steps=4, accuracies=[40.0, 50.0], device=torch.device("cpu"))
+    status = progress.Progress(10, train.Config(steps=4), accuracies=[40.0, 50.0], device=torch.device("cpu"))
     monkeypatch.setattr(time, "monotonic", lambda: 50)
     status.step(1)
     monkeypatch.setattr(time, "monotonic", lambda: 60)
@@ -227,7 +227,7 @@ def test_a_draw_from_each_class_is_seeded_nested_and_kept_apart(flags):
     assert {len(paths) for paths in drawn(7).values()} == {7} and drawn(99) == drawn(None)
     assert drawn(7) == drawn(7) != drawn(7, seed=1) and set(drawn(7)["bag"]) < set(drawn(8)["bag"])
     assert train.run(train.configure(**flags, per_class=6))["data"]["images"] == 36
-    assert "data differs" in refusal(train.main, argv(flags | {"per_class": 7}))
+    assert "data differs" in refusal(flags, per_class=7)
 
 
 def test_a_method_of_ones_own_runs_through_the_same_loop(flags):

@@ -173,7 +173,7 @@ def test_names_as_spreadsheets_save_them(tmp_path, text):
     [
         (b"aa,x\nb,y", "line 1: there is no class 'aa'"),
         (b"a,x\nc,y", "line 2: there is no class 'c'"),
-        (b"a,x, y", "line 1.*quote"),
+        (b"a,x, y", "line 1.*Quote.*more columns"),
         (b"folder,name\na,x, y", "line 2.*quote"),
         (b"a,", "line 1"),
         (b"a,x\na,y", "line 2.*already"),

@@ -215,3 +215,36 @@ def test_an_error_page_is_never_kept(server, tmp_path, name, page):
     assert not files(tmp_path)
     file.fetch().write_text("<html>Already in the cache</html>")
     assert file.fetch().read_bytes() == good
+
+
+def test_the_hubs_rate_limit_is_waited_out_and_a_401_names_the_token(server):
+    server.routes[PATH] = [status(429, RateLimit='"resolvers";r=0;t=300'), status(401)]
+    with pytest.raises(DownloadError, match="401.*HF_TOKEN"):
+        FILE.fetch()
+    assert server.waits == [301]
+
+
+@pytest.mark.parametrize(
+    "variables, sent",
+    [
+        ({}, "Bearer saved"),
+        ({"HF_TOKEN": "set"}, "Bearer set"),
+        ({"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, None),
+    ],
+)
+def test_the_token_is_found_as_the_hubs_client_finds_it(server, tmp_path, monkeypatch, variables, sent):
+    for name, value in (variables | {"PLACE": str(tmp_path), "HF_HOME": "$PLACE/home"}).items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/token").write_text("saved\n")
+    server.routes[PATH] = BODY
+    assert FILE.fetch().is_relative_to(tmp_path / "home/hub") and server.headers[0]["Authorization"] == sent
+
+
+def test_a_branch_is_followed_to_its_cached_commit(server, tmp_path):
+    server.routes[PATH] = BODY
+    cached = FILE.fetch()
+    (refs := cached.parents[2] / "refs").mkdir()
+    (refs / "main").write_text(FILE.commit)
+    assert str(cached) == try_to_load_from_cache(FILE.repo, FILE.name, tmp_path / "hf/hub")
+    assert replace(FILE, commit="main", size=None, sha256=None).fetch() == cached

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import backbones
 import episodes
 import train
-from conftest import COLOURS, argv, real, refusal
+from conftest import COLOURS, argv, make_images, real, refusal
 from experiments import alignment, attention, episode, lost_layers, maple, name_attention, text_layers
 from harness import datasets, results
 from harness.datasets import DEMO
@@ -270,6 +270,12 @@ def test_a_baseline_adapter_is_drawn_whole_and_without_a_block(flags, tmp_path):
     record = {"query": ["red/0.png"], "classes": ["red"]}
     expected = [their_features(merged, record, flags["data"], skip)[0].item() for skip in (None, 1)]
     assert [column["maps"][0]["similarity"] for column in columns] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_map_of_a_eurosat_image_has_trainings_prompt(tiny_clip, tmp_path):
+    root = make_images(tmp_path / "set", dict.fromkeys(datasets.layouts.EUROSAT, 1))
+    attention.main(argv({"images": root / "SeaLake", "model": tiny_clip, "out": tmp_path}))
+    assert numbers(tmp_path, "attention")["columns"][0]["maps"][0]["prompt"] == "a photo of a Sea or Lake."
 
 
 def test_a_real_map_finds_the_object():

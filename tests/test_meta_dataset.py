@@ -218,7 +218,13 @@ def test_a_class_list_restricts_the_episodes(flags, text):
 
 
 @pytest.mark.parametrize(
-    "text, message", [("red\nbleu\n", "line 2: there is no class 'bleu'"), ("\n", "no class")]
+    "text, message",
+    [
+        ("red\nbleu\n", "line 2: there is no class 'bleu'"),
+        ("\n", "no class"),
+        ("class,count\nred,8\n", "line 1.*several columns"),
+        ("red,blue\ngreen,blue\n", "line 2.*several columns"),
+    ],
 )
 def test_a_bad_class_list_is_named(flags, text, message):
     Path("list.txt").write_text(text)

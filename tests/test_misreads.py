@@ -1,6 +1,7 @@
 """Checkpoints, images and folders that could be misread without a word."""
 
 import json
+import re
 import shutil
 import struct
 
@@ -44,7 +45,6 @@ def folder(tiny_clip, tmp_path):
         ("vision_cfg", "pool_type", "avg"),
         ("vision_cfg", "image_size", [16, 64]),
         ("vision_cfg", "norm_kwargs", {"eps": 1e-3}),
-        ("vision_cfg", "a_future_switch", True),
         ("text_cfg", "no_causal_mask", True),
         ("text_cfg", "pool_type", "last"),
         ("text_cfg", "hf_tokenizer_name", "bert-base-uncased"),
@@ -54,7 +54,7 @@ def folder(tiny_clip, tmp_path):
 def test_an_open_clip_setting_that_we_lack_is_named(tmp_path, section, key, value):
     make_open_clip(tmp_path, True)
     edit(tmp_path / "open_clip_config.json", "model_cfg", section, key, value=value)
-    with pytest.raises(ValueError, match=f"{section}.{key} is"):
+    with pytest.raises(ValueError, match=rf"{section}.{key}(\.\w+)? is"):
         backbones.load(str(tmp_path))
 
 
@@ -92,6 +92,54 @@ def test_the_preprocessors_statistics_are_honoured(folder, tiny_clip, options):
         episodes.to_tensor([image], model.mean, model.std), processor(image, return_tensors="pt").pixel_values
     )
     assert (backbones.fingerprint(str(folder)) == backbones.fingerprint(tiny_clip)) == (not options)
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+
+
+@pytest.mark.parametrize(
+    "file, content, note",
+    [
+        ("preprocessor_config.json", '{"return_tensors": "pt", "disable_grouping": true}', ""),
+        ("preprocessor_config.json", '{"do_something": true}', "do_something is True, which we do not know"),
+        ("tokenizer.json", POINTER, "git-lfs"),
+        ("merges.txt", POINTER, "CLIP's own is used"),
+        ("vocab.json", '{"hello": 0}', "CLIP's own is used"),
+        ("model-00001-of-00001.safetensors", None, ""),
+    ],
+)
+def test_files_that_change_no_feature_are_accepted(folder, tiny_clip, capsys, file, content, note):
+    (folder / file).write_text(content) if content else (folder / "model.safetensors").rename(folder / file)
+    images = [Image.fromarray(RGB).resize((32, 32))]
+    ours, plain = (predict.Classifier.zero_shot(["a", "b"], x).logits(images) for x in (folder, tiny_clip))
+    err = capsys.readouterr().err
+    assert torch.equal(ours, plain) and (note in err if note else not err)
+
+
+def test_defaults_spelt_out_an_unknown_switch_and_unused_words_are_accepted(tmp_path, capsys):
+    oracle, weights = make_open_clip(tmp_path, True), tmp_path / "open_clip_model.safetensors"
+    spelt = {"tokenizer_kwargs": {"clean": "lower"}, "norm_kwargs": {"eps": 1e-5}, "a_future_switch": True}
+    for key, value in (spelt | {"hf_tokenizer_name": "openai/clip-vit-base-patch16"}).items():
+        edit(tmp_path / "open_clip_config.json", "model_cfg", "text_cfg", key, value=value)
+    words = torch.cat([oracle.token_embedding.weight, torch.zeros(64, 32)])
+    save_file(oracle.state_dict() | {"token_embedding.weight": words}, weights)
+    assert_matches_open_clip(backbones.load(str(tmp_path)), oracle)
+    assert "a_future_switch" in capsys.readouterr().err
+    (tmp_path / "vocab.json").write_text(json.dumps({f"w{i}": i for i in range(49_472)}))
+    with pytest.raises(ValueError, match="not CLIP's tokenizer"):
+        backbones.load(str(tmp_path))
+
+
+@pytest.mark.parametrize("rounded_counts", [False, True], ids=["02835d6", "4eeaf80"])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_run_stored_on_a_rounded_mean_resumes(flags, folder, tmp_path, monkeypatch, rounded_counts, named):
+    monkeypatch.chdir(tmp_path)
+    flags |= {"model": folder, "method": "zeroshot", "out": flags["out"] if named else None}
+    file, mean = folder / "preprocessor_config.json", [0.4815, 0.4578, 0.4082]
+    edit(file, "image_mean" if rounded_counts else "unused", value=mean)
+    stored = train.run(train.configure(**flags))["folder"]
+    edit(file, "image_mean", value=mean)
+    assert train.run(train.configure(**flags | {"episodes": 4}))["folder"] == stored
 
 
 def test_copying_the_weights_out_of_their_file_changes_no_bit(tiny_model):
@@ -207,6 +255,13 @@ def test_odd_metadata_and_an_unused_alpha_change_nothing(tmp_path):
     assert_shows(tmp_path / "x.bmp", RGB)
 
 
+def test_a_16_bit_pngs_transparent_value_turns_white(tmp_path):
+    grey = RGB[..., 0].copy()
+    grey[:6] = 3
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "x.png", transparency=3 * 257)
+    assert_shows(tmp_path / "x.png", np.where(grey == 3, 255, grey).astype(np.uint8))
+
+
 def test_a_hot_pixel_does_not_hide_a_dark_image(tmp_path):
     values = np.full((20, 20), 9000, np.uint16)
     values[0, 0] = 65535
@@ -228,20 +283,25 @@ def test_only_a_large_jpeg_is_decoded_in_draft(tmp_path, monkeypatch, size, deco
 
 
 @pytest.mark.parametrize(
-    "folders, splits",
+    "folders, splits, note",
     [
-        ("a/red a/blue b/red b/blue", "a, b"),
+        ("seg_train/seg_train/red seg_train/seg_train/blue seg_test/red other", "seg_test, seg_train", ""),
+        ("my_train/red my_train/blue my_test", "my_test, my_train", ""),
+        ("TrainingSet/red TrainingSet/blue val2017/red", "TrainingSet, val2017", ""),
         (
-            "seg_train/seg_train/red seg_train/seg_train/blue Prüfung/red Prüfung/blue other",
-            "Prüfung, seg_train",
+            "healthy/june healthy/july blight/june blight/july",
+            None,
+            "blight, healthy have the same subfolders",
         ),
-        ("my_train/red my_train/blue my_test", "my_test, my_train"),
-        ("cats/images dogs/images", None),
-        ("cats/siamese cats/persian dogs/pug dogs/husky", None),
-        ("train bus test_tube", None),
+        ("train_station/day train_station/night test_track/wet test_track/dry", None, ""),
+        ("cats/images dogs/images", None, ""),
+        ("train bus test_tube", None, ""),
+        ("valid invalid 猫", None, ""),
+        ("red blue again/red again/blue", None, "again is read as a class, but holds class folders"),
+        ("0 class_1 n01440764", None, "0, class_1, n01440764 mean nothing to the text encoder"),
     ],
 )
-def test_splits_are_told_by_their_structure(tmp_path, folders, splits):
+def test_folders_are_refused_only_if_surely_splits(tmp_path, capsys, folders, splits, note):
     root = make_images(tmp_path / "set", dict.fromkeys(folders.split(), 1))
     tops = sorted(path.name for path in root.iterdir())
     (listed := tmp_path / "list.txt").write_text("\n".join(tops))
@@ -249,6 +309,17 @@ def test_splits_are_told_by_their_structure(tmp_path, folders, splits):
         with pytest.raises(ValueError, match=rf"holds splits \({splits}\).*--class-list"):
             datasets.load(str(root))
     assert list(datasets.load(str(root), class_list=str(listed) if splits else None).classes) == tops
+    err = capsys.readouterr().err
+    assert note in err if note else not err
+
+
+def test_a_split_among_the_classes_and_other_files_are_left_out_and_named(tmp_path, capsys):
+    make_images(tmp_path, dict.fromkeys(["red", "blue", "valid/red", "valid/blue"], 1))
+    for name in ("a.jp2", "b", "notes.txt"):
+        (tmp_path / "red" / name).touch()
+    assert datasets.load(str(tmp_path)).classes == {"blue": ["blue/0.png"], "red": ["red/0.png"]}
+    err = capsys.readouterr().err
+    assert "left out: valid, a split" in err and "2 file(s) of other kinds" in err
 
 
 def test_a_folder_of_ones_own_called_demo_is_used(tmp_path, monkeypatch):
@@ -269,4 +340,4 @@ def test_copies_in_val_are_not_scored_and_a_lost_class_is_named(job, tmp_path, c
     lost = {"blue", "green", "red"} - {
         x.path.parent.name for x in found if x.path.parent.name in x.probabilities
     }
-    assert lost and out.splitlines()[-2].endswith(f"labelled correctly: {', '.join(sorted(lost))}")
+    assert lost and set(re.findall(r"(\w+) \(0 of", out.splitlines()[-2])) == lost

@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import math
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ import scipy.stats
 import torch
 import torch.nn.functional as F
 import transformers
-from PIL import Image, ImageOps
+from PIL import Image, ImageEnhance, ImageOps
 from torch.testing import assert_close
 
 import backbones
@@ -23,7 +25,7 @@ import probe
 import train
 from conftest import ROOT, argv, make_images, refusal
 from experiments import demo, frozen
-from harness import probing, results
+from harness import datasets, probing, results
 from harness.datasets import DEMO, copies
 from harness.saved import kept_probe, report
 
@@ -39,7 +41,7 @@ def test_a_case_worked_by_hand():
 
 @pytest.mark.parametrize("width, embedding", [(7, 4), (4, 7)])
 def test_scores_equal_the_formula_in_float64(width, embedding):
-    rng, labels = np.random.default_rng(0), np.array([0, 0, 0, 1, 1, 2])
+    rng, labels = np.random.default_rng(0), np.array([0, 0, 1, 1, 2, 2])
     patches, tokens = rng.normal(1, 2, (2, 10, 5, width)), rng.normal(size=(2, 10, embedding))
     text = rng.normal(size=(3, embedding))
 
@@ -68,6 +70,15 @@ def test_parts_come_from_the_top_blocks_without_the_class_token(tiny_model):
     patches = [x[:, 1:] if x.shape[1] == 17 else x for x in hidden]
     expected = probe.parts(patches, model.encode_image(pixels).layers[:, 1:].unbind(1))
     assert_close(probing.encode(model, pixels), expected)
+
+
+def test_an_unbalanced_fit_equals_one_with_the_small_classes_repeated(monkeypatch):
+    torch.manual_seed(0)
+    x, text = F.normalize(torch.randn(9, 2, 6), dim=2), torch.randn(3, 6)
+    labels, repeated = torch.tensor([0, 0, 0, 0, 1, 1, 2]), torch.tensor([0, 1, 2, 3, 4, 4, 5, 5, 6, 6, 6, 6])
+    weighted = probe.scores(probe.fit(x[:7], labels, text), x)
+    monkeypatch.setattr(probe, "RIDGE", 0.1 * 12 / 7)  # the weights add up to 7, and the repeats to 12
+    assert_close(weighted, probe.scores(probe.fit(x[repeated], labels[repeated], text), x))
 
 
 def test_the_factor_makes_the_probability_the_smoothed_accuracy():
@@ -104,6 +115,24 @@ def test_a_copy_is_found_after_resizing_and_saving_again():
     assert found.tolist() == [*range(40), 3, 7]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: ImageEnhance.Brightness(x).enhance(0.7),
+        lambda x: ImageEnhance.Contrast(x).enhance(1.2),
+        ImageOps.mirror,
+        lambda x: ImageEnhance.Brightness(x).enhance(1.1).rotate(90),
+    ],
+)
+def test_an_augmented_copy_is_found(change):
+    originals = [episodes.load_image(path, 224) for path in sorted((DEMO / "sneaker").iterdir())]
+    change(originals[5]).save(buffer := io.BytesIO(), "JPEG")
+    assert copies.groups([*map(copies.thumbnail, [*originals, Image.open(buffer)])]).tolist() == [
+        *range(40),
+        5,
+    ]
+
+
 def test_a_scratch_seen_by_a_fixed_camera_makes_no_copy():
     part = episodes.load_image(min((DEMO / "bag").iterdir()), 224)
     scratched = ImageOps.invert(part).crop((100, 100, 130, 103))
@@ -114,7 +143,7 @@ def test_a_scratch_seen_by_a_fixed_camera_makes_no_copy():
 @pytest.mark.parametrize("right, count", [(0, 5), (43, 50), (25, 25)])
 def test_the_interval_matches_scipy(right, count):
     expected = scipy.stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert report.wilson(right, count) == pytest.approx([100 * x for x in expected], abs=0.01)
+    assert report.wilson(100 * right / count, count) == pytest.approx([100 * x for x in expected], abs=0.01)
 
 
 def test_episodes_encode_each_image_once_and_resume_alike(flags, tiny_model, tmp_path, monkeypatch):
@@ -177,7 +206,9 @@ def test_a_saved_probe_reports_labels_and_flags(job, tmp_path, capsys):
     train.main(argv(job))
     out = capsys.readouterr().out
     assert f"  {wrong}: blue, taken for red\n" in out and "  blue taken for red: 2 of 10\n" in out
-    assert "-> 80.00% of 10\n" in out and "-> 92.00% of 25 images\n" in out and "not scored: yellow" in out
+    assert (
+        "-> 80.00% of 10\n" in out and "-> 92.00% of 25 images, zero" in out and "not scored: yellow" in out
+    )
 
     shutil.rmtree(job["data"] / "yellow")  # an image with no neighbour widens what counts as familiar
     train.main([*argv(job), "--overwrite"])
@@ -202,18 +233,52 @@ def test_scoring_later_gives_the_fits_own_report(job, tmp_path, capsys, method):
     fitted = train.save(config, job["save"], val=str(val))
     capsys.readouterr()
     predict.main(argv({"adapter": job["save"], "val": val}))
-    assert capsys.readouterr().out.splitlines()[1:-1] == [
-        f"  {val}/blue/odd.png: blue, taken for red",
-        "most confused:",
-        "  blue taken for red: 1 of 4",
+    assert capsys.readouterr().out.splitlines() == [
+        "validation accuracy: 85.71% of 7 images",
+        "95% interval: 48.7% to 97.4%; mean recall of the classes: 87.50%",
         "validation recall:",
         "  blue: 75.00% of 4",
         "  red: 100.00% of 3",
-        "validation accuracy: 85.71% of 7 images",
+        "most confused:",
+        "  blue taken for red: 1 of 4",
+        "the most confident misses, whose labels may be wrong:",
+        f"  {val}/blue/odd.png: blue, taken for red",
     ]
     assert fitted["val_accuracy"][1] == pytest.approx(600 / 7) and fitted["val_missed"] == [
         f"{val}/blue/odd.png"
     ]
+
+
+def test_only_a_few_confident_misses_are_listed(capsys):
+    dataset = datasets.Dataset(Path(), {"a": list("0123456789"), "b": ["x"]}, {})
+    logits = torch.tensor([[0, x] for x in (0.1, 0.2, 0.3, 2, 3, 4, 5, 6, 7, 8, 9)])
+    assert len(report.show("held-out", dataset, logits)["missed"]) == 10
+    out = capsys.readouterr().out
+    assert re.findall(r"(\d): a, taken", out) == list("98765") and "correctly: a (0 of 10)" in out
+
+
+def test_a_large_class_keeps_its_recall_beside_small_ones(job, tmp_path):
+    data = make_images(tmp_path / "uneven", {"red": 200, "green": 2, "blue": 1})
+    config = train.configure(data=data, model=job["model"], method="probe")
+    assert train.save(config, job["save"])["cv_recall"]["red"][1] > 95
+
+
+def test_copies_are_held_out_together_and_reported(job, tmp_path, capsys):
+    """The classes cannot be learnt, so only a photo's copies could tell its label."""
+    rng = np.random.default_rng(0)
+    for i in range(24):
+        photo = Image.fromarray(rng.integers(30, 200, (4, 4, 3), np.uint8)).resize((64, 64))
+        (folder := tmp_path / "export" / ["cat", "dog", "fox"][i % 3]).mkdir(parents=True, exist_ok=True)
+        for factor in (0.85, 1, 1.15):
+            ImageEnhance.Brightness(photo).enhance(factor).save(folder / f"{i}-{factor}.jpg", quality=90)
+    ImageOps.mirror(photo).save(tmp_path / "export/cat/astray.png")
+    config = train.configure(data=tmp_path / "export", model=job["model"], method="probe", ways=3, episodes=1)
+    figures, out = train.save(config, job["save"]), capsys.readouterr().out
+    assert figures["cv_accuracy"][1] < 60 and "49 image(s) look like copies" in out
+    assert figures["cv_interval"] == pytest.approx(report.wilson(figures["cv_accuracy"][1], 24 / 2.25))
+    assert re.search(r"astray.png and \S*fox/23\S* look like one photo in two classes", out)
+    train.run(replace(config, out=tmp_path / "run"))
+    assert "looks like a copy of its episode's support image" in capsys.readouterr().err
 
 
 def test_one_image_per_class_gives_no_estimate(job, tmp_path, capsys):
@@ -239,7 +304,7 @@ def test_what_a_probe_cannot_do_is_refused(job, monkeypatch):
 
 
 def test_a_stored_probe_of_format_1_opens(tiny_clip, tmp_path, monkeypatch):
-    folder = ROOT / "tests/probe1"
+    folder = ROOT / "tests/released/probe"
     monkeypatch.setattr(
         "backbones.weights_hash", lambda _: json.loads((folder / "probe.json").read_text())["model_sha256"]
     )

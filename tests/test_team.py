@@ -85,7 +85,7 @@ def test_first_downloads_at_the_same_moment_all_succeed(server, tmp_path, monkey
 
 def test_a_folder_of_the_first_release_resumes(tmp_path, monkeypatch):
     """The folder's name and files are as that release wrote them. Its model is stood in for by its hash."""
-    (stored,) = (shutil.copytree(ROOT / "tests/format1", tmp_path / "runs")).iterdir()
+    (stored,) = (shutil.copytree(ROOT / "tests/released/results", tmp_path / "runs")).iterdir()
     before, written = results.read_records(stored), json.loads((stored / "summary.json").read_text())
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("backbones.fingerprint", lambda model: results.read_settings(stored)["model"])

@@ -11,7 +11,7 @@ from torch import Tensor
 from harness.cli import answer
 from harness.datasets import Dataset
 
-CONFIDENT = 0.9  # the probability of another class from which a file's label is worth a look
+CONFIDENT = 0.8  # the probability of another class from which a file's label is worth a look
 LISTED = 5
 
 
