@@ -27,7 +27,7 @@ class Simulated(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__
-        product = name in ("mm", "addmm", "bmm") or "flash_attention" in name
+        product = name in ("mm", "addmm", "bmm", "baddbmm") or "flash_attention" in name
         if not product or args[0].dtype != torch.bfloat16:
             return op(*args, **kwargs or {})
         out = op(*tree_map_only(Tensor, Tensor.float, args), **kwargs or {})
