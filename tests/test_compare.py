@@ -95,7 +95,7 @@ def test_the_three_examples_run(tiny_clip, monkeypatch):
         path.rename(f"data/pets/{path.parent.name}_{path.name}")
     loss, backbone, data = scopes = [{}, {}, {}]
     for script, scope in zip(examples("extending.md")[: len(scopes)], scopes, strict=True):
-        exec(script.replace('"siglip2"', repr(tiny_clip)), scope)
+        exec(script.replace('"clip-b32"', repr(tiny_clip)), scope)
     assert loss["summary"]["config"]["method"] == "pull" and backbone["summary"]["episodes"] == 1
     assert backbones.load("my_checkpoint").vision.projection.bias.eq(1).all()
     record = json.loads(Path(data["summary"]["folder"], "episodes.jsonl").read_text())

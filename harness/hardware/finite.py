@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-LOSS_SCALE = 2.0**12  # float16's first. At PyTorch's own 2^16, CLIP's gradients overflow.
+LOSS_SCALE = 2.0**12  # float16's first. At PyTorch's own 2^16, CLIP's gradients can overflow.
 CHECK_EVERY = 25  # steps, since reading a loss stalls a GPU
 
 
