@@ -119,14 +119,17 @@ class Classifier:
         if min(top, batch_size) < 1:
             raise ValueError("top and batch_size must be at least 1")
         sources = unpack(paths, set())
-        while batch := list(islice(sources, batch_size)):
-            keys: list[Any] = [x if isinstance(x, Path) else i for i, x in enumerate(batch)]
-            images, found = {}, {}
-            for key, source in zip(keys, batch, strict=True):
+        while True:
+            keys, images, found = [], {}, {}
+            for place, source in enumerate(islice(sources, batch_size)):  # read at once: it may be reused
+                key: Any = source if isinstance(source, Path) else place
+                keys.append(key)
                 try:
                     images[key] = read(source, self.model.image_size)
                 except ValueError as error:
                     found[key] = self.failure(key, str(error))
+            if not keys:
+                return
             if images:
                 found |= dict(zip(images, self.label(images, top), strict=True))
             yield from (found[x] if isinstance(x, Path) else found[x]._replace(path=None) for x in keys)

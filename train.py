@@ -132,11 +132,12 @@ class LoRALearner(Learner):
             names = [f"{tower}.blocks.{i}.attn.{layer}" for i in blocks for layer in "qkv"]
             lora.inject(model, names, config.rank, config.alpha, config.dropout)
             if tower == "vision":
-                self.frozen_blocks = blocks[0]
+                self.frozen_blocks = blocks[0]  # those below never change, so they run once per view
 
     def parameters(self) -> list[nn.Parameter]:
         return lora.parameters(self.model)
 
+    @released.unless_mixed_in
     def optimizer(self) -> torch.optim.Optimizer:
         config = self.config
         fused = self.model.device.type in ("cpu", "cuda")
@@ -213,7 +214,7 @@ def gradients(
     half: torch.dtype | None = None,
     scale: Tensor | float = 1.0,
 ) -> Gradients:
-    """One step, up to the update, on a batch of views: augmented support images.
+    """One step, up to the update, on a batch of views: augmented support images, past any frozen blocks.
 
     `parameters` are LoRA's tensors, then the VtT module's. `auxiliary` is that module, or another loss.
     `half` is the 16-bit type that the towers compute in, if any. `scale` is 1 except in float16.
@@ -225,7 +226,7 @@ def gradients(
         return [g if g is None else g.contiguous() for g in found]  # as a fused optimizer needs them
 
     with torch.autocast(learner.model.device.type, half) if half else nullcontext():
-        image = learner.encode_image(batch.views, layers=auxiliary is not None)  # f, and f^1 ... f^l
+        image = learner.encode_image(batch.views, layers=auxiliary is not None)  # f^1 ... f^l, and f = f^l
         text = learner.encode_text()  # t, and t^1 ... t^l, for each class
         if auxiliary is not None:  # this is auxiliary(image.layers, true_class); VtT takes no labels
             true_class = text.layers[batch.labels]
@@ -238,7 +239,7 @@ def gradients(
     if not learner.config.dgso:
         return Gradients(grad(loss_comb, parameters), loss_ce.detach(), loss_vtt.detach())
 
-    tuned = tuned_tensors(learner)  # LoRA's
+    tuned = tuned_tensors(learner)  # LoRA's A and B of each layer, which come first in `parameters`
     g_ce = grad(loss_ce, tuned, retain_graph=True)
     g_comb = grad(loss_comb, parameters)
     g_final, cosines = dgso.project(g_ce, g_comb[: len(tuned)])  # Eq. 16, 17, for each tensor on its own
@@ -255,7 +256,10 @@ def fit(
     new_stepper: Callable[..., Any] | None = None,
     resume: Callable[..., tuple[int, int | None]] | None = None,
 ) -> int | None:
-    """Tune the learner. Returns the last step that used the auxiliary loss, if the stop rule ended it."""
+    """Tune the learner. Returns the last step that used the auxiliary loss, if the stop rule ended it.
+
+    `resume` is for --save: it loads a killed fit's state into the optimizer and the rest.
+    """
     config, model, device = learner.config, learner.model, learner.model.device
     optimizer = learner.optimizer()  # AdamW, above
     if auxiliary is not None:
@@ -272,28 +276,30 @@ def fit(
     scaler = torch.amp.GradScaler(device.type, LOSS_SCALE, enabled=half == torch.float16)
     compute = compiled(gradients, device) if config.compile else gradients
     rule = dgso.StopRule(config.window)
+    # Each image has five views. Batches go through all of the views, reshuffled for every pass.
     batches = episodes.batches(len(support.labels), config.batch_size, config.steps, rng).to(device)
     step, stop_step = resume(parameters, optimizer, schedule, scaler, rule) if resume else (0, None)
-    losses = []
+    losses = []  # only to notice divergence
 
     model.train()
-    keep_freed_memory(device)
+    keep_freed_memory(device)  # this and the fast layers are for speed; in float32 they change no value
     with torch.enable_grad(), swap_in_fast_layers(model, config):
         while step < config.steps:
             batch = support.take(batches[step])
             active = auxiliary if stop_step is None else None  # Eq. 20: after the stop, L_ce alone
-            scale = scaler.scale(torch.ones((), device=device))
+            scale = scaler.scale(torch.ones((), device=device))  # 1, or float16's loss scale
             g_final, loss_ce, loss_vtt, cosines = compute(learner, active, batch, parameters, half, scale)
             for parameter, gradient in zip(parameters, g_final, strict=True):
                 parameter.grad = gradient
-            scaler.step(optimizer)  # this is optimizer.step(), unless float16 overflowed
+            scaler.step(optimizer)  # divides the scale out, then optimizer.step() unless float16 overflowed
             scaler.update()
             optimizer.zero_grad()
             if overflowed(scaler, scale):
                 continue  # nothing was updated: take the batch again, at half the scale
             step += 1
             schedule.step()
-            if config.stop and cosines is not None and rule.observe(cosines.mean()):  # Eq. 18, 19
+            # Eq. 18, 19: stop once C, the mean cosine, is negative on average over the last `window` steps.
+            if config.stop and cosines is not None and rule.observe(cosines.mean()):
                 stop_step = step
 
             losses.append(loss_ce if loss_vtt is None else loss_ce + loss_vtt)

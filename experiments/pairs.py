@@ -93,6 +93,8 @@ def run(config: train.Config, folder: Path) -> None:
     precision = hardware.find_precision(hardware.find_device(config.device), config.precision)
     if results.read_records(first := folder / "frozen"):  # so that both halves of a pair share it
         precision = compare.Run(first).source("precision")
+        if config.precision not in ("auto", precision):
+            raise ValueError(f"{folder} is in {precision}: drop --precision, or choose another --out")
     done = min(len(results.read_records(folder / name)) for name in METHODS)
     for count in range(min(done + 1, config.episodes), config.episodes + 1):
         for name, method in METHODS.items():
@@ -101,10 +103,14 @@ def run(config: train.Config, folder: Path) -> None:
 
 
 def summarise(runs: dict[str, compare.Run]) -> dict[str, Any]:
-    if not (differences := runs["vtt"].differences(runs["lora"])):
+    def has_all(index: int) -> bool:
+        return all(key in runs[name].records.get(index, {}) for name, key in ROWS.values())
+
+    paired = sorted(filter(has_all, runs["vtt"].records))
+    if not paired or not runs["vtt"].differences(runs["lora"]):
         raise ValueError(f"{runs['lora'].folder} and {runs['vtt'].folder} hold no pair of episodes")
-    paired = sorted(runs["vtt"].records.keys() & runs["lora"].records.keys())
     numbers = {row: [runs[name].records[i][key] for i in paired] for row, (name, key) in ROWS.items()}
+    differences = [x - y for x, y in zip(numbers["LoRA + VtT"], numbers["LoRA"], strict=True)]
     more = {key: [runs["vtt"].records[i][key] for i in paired] for key in ("stop_step", "absorbed_cosine")}
     return {"episodes": paired, **numbers, "VtT minus LoRA": differences, **more}
 

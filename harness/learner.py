@@ -49,8 +49,11 @@ class SupportSet(Support):
     def made(self) -> Support:
         return self.make()
 
+    __eq__, __ne__, __hash__, __repr__ = object.__eq__, object.__ne__, object.__hash__, object.__repr__
+
     def __getattribute__(self, name: str) -> Any:
-        ours = name.startswith("__") or name in vars(self) or name in ("made", "make")
+        added = getattr(type(self), name, None) is not getattr(Support, name, None)  # here or in a subclass
+        ours = added or name.startswith("__") or name in vars(self) or name == "make"
         return super().__getattribute__(name) if ours else getattr(self.made, name)
 
     def __iter__(self) -> Iterator[Any]:
@@ -161,10 +164,11 @@ class Learner:
 # ---- Calling a researcher's own parts ----
 
 
-def call(learner: Learner, name: str, kind: type, *args: Any) -> Any:
+def call(learner: Learner, name: str, kind: Any, *args: Any) -> Any:
     """The learner's method `name`, which gives a `kind`. If it uses that name for something else, ours."""
     own = getattr(learner, name, None)
-    if (inspect.ismethod(own) or inspect.isfunction(own)) and len(required(own)) == len(args):
+    is_function = callable(own) and not isinstance(own, (nn.Module, torch.autocast))
+    if is_function and len(required(own)) == len(args):
         found = own(*args)
         if isinstance(found, kind):
             return found
@@ -177,7 +181,7 @@ def required(function: Any) -> list[str]:
 
 
 def tuned_tensors(learner: Learner) -> list[nn.Parameter]:
-    return call(learner, "tuned", list)
+    return list(call(learner, "tuned", (list, tuple)))
 
 
 def autocast(learner: Learner) -> AbstractContextManager[Any]:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from typing import Any
 
 import torch
@@ -29,6 +30,18 @@ def scaled_grad(scale: Tensor | float) -> Callable[..., list[Any]]:
         return [g if g is None else g.contiguous() for g in found]
 
     return grad
+
+
+def unless_mixed_in(method: Callable[[Any], Any]) -> Any:
+    """For a method of LoRALearner that restates Learner's: `class Mine(LoRALearner, Other)` gets Other's."""
+
+    @wraps(method)
+    def chosen(self: Any) -> Any:
+        owners = [vars(kind).get(method.__name__) for kind in type(self).__mro__ if kind is not Learner]
+        later = owners[owners.index(chosen) + 1 :] if chosen in owners else []
+        return next(filter(None, later), method)(self)
+
+    return chosen
 
 
 class Stepper:

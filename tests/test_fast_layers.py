@@ -96,6 +96,16 @@ def test_a_fit_leaves_the_model_plain_and_keeps_hooks_and_float32_calls(flags):
     assert_close(seen[0][0], seen[0][1].encode_image(pixels).final)  # a copy has its own values
 
 
+def test_the_fast_layers_follow_a_change_to_a_frozen_weight(flags):
+    learner, pixels = setup(flags, precision="bfloat16")[1], torch.randn(1, 3, 32, 32)
+    with layers.swap_in_fast_layers(model := learner.model, learner.config), torch.autocast("cpu"):
+        with torch.inference_mode():
+            before = model.encode_image(pixels).final
+        model.encode_image(pixels).final.sum().backward()
+        model.vision.projection.weight.neg_()
+        assert_close(model.encode_image(pixels).final, -before, atol=0.1, rtol=0)
+
+
 def fit_in_float16(flags, monkeypatch, first_scale):
     """The rates at each try, what the stop rule saw, and the tuned tensors."""
     _, learner, _ = setup(flags, precision="float16", dropout=0.0, steps=3)

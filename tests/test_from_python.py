@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import predict
 import train
@@ -56,6 +56,14 @@ def test_predict_takes_pictures_arrays_and_lists(flags, tmp_path, method):
             next(classifier.predict(wrong))
     with pytest.raises(ValueError, match="is a saved classifier"):
         predict.Classifier.zero_shot(["a", "b"], str(folder))
+
+
+def test_the_frames_of_one_open_file_are_each_labelled(tiny_clip, tmp_path):
+    frames = [Image.new("RGB", (9, 9), colour) for colour in ("red", "blue")]
+    frames[0].save(tmp_path / "x.gif", save_all=True, append_images=frames[1:])
+    classifier = predict.Classifier.zero_shot(["a", "b"], tiny_clip)
+    found = list(classifier.predict(ImageSequence.Iterator(Image.open(tmp_path / "x.gif"))))
+    assert found == list(classifier.predict(frames)) and found[0] != found[1]
 
 
 def test_one_string_is_no_list_of_classes(tiny_clip):

@@ -230,3 +230,9 @@ def test_a_bad_class_list_is_named(flags, text, message):
     Path("list.txt").write_text(text)
     with pytest.raises(ValueError, match=message):
         datasets.load(flags["data"], class_list="list.txt")
+
+
+def test_numbered_classes_may_share_lines_that_are_no_table():
+    Path("list.txt").write_text("0,1,2\n3,4\n")
+    make_images(Path("digits"), dict.fromkeys("012345", 1))
+    assert list(datasets.load("digits", class_list="list.txt").classes) == list("01234")

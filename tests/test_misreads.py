@@ -295,6 +295,7 @@ def test_only_a_large_jpeg_is_decoded_in_draft(tmp_path, monkeypatch, size, deco
         ),
         ("train_station/day train_station/night test_track/wet test_track/dry", None, ""),
         ("cats/images dogs/images", None, ""),
+        ("Test1/a Test1/b Test2/c Test2/d control", None, ""),
         ("train bus test_tube", None, ""),
         ("valid invalid 猫", None, ""),
         ("red blue again/red again/blue", None, "again is read as a class, but holds class folders"),

@@ -1,6 +1,7 @@
 """Programs written against each release, and files that it stored. tests/released/ holds both."""
 
 import json
+import random
 import runpy
 import shutil
 from pathlib import Path
@@ -38,6 +39,23 @@ def test_a_learner_may_load_images_with_a_plain_function(flags):
             self.image_loader = lambda path: episodes.load_image(path, 32)
 
     assert train.run(train.configure(**flags), train.Method("mine", Mine))["episodes"] == 3
+
+
+def test_overrides_and_a_supports_identity_hold(flags):
+    class Plain(train.Learner):
+        def optimizer(self):
+            return torch.optim.SGD(self.parameters())
+
+    class Mine(train.LoRALearner, Plain):
+        pass
+
+    class Whole(train.SupportSet):
+        def take(self, rows):
+            return "all"
+
+    learner = Mine(backbones.load(flags["model"]), train.configure(**flags))
+    a, b = (Whole(learner, [Path(flags["data"], "red/0.png")], [0], random.Random(0)) for _ in range(2))
+    assert type(learner.optimizer()) is torch.optim.SGD and a.take(None) == "all" and len({a, b}) == 2
 
 
 def test_a_fit_that_4eeaf80_left_at_step_4_goes_on(tiny_clip, tmp_path, monkeypatch, capsys):

@@ -34,7 +34,8 @@ def without_splits(root: Path, classes: Classes) -> Classes:
     alone = not any(paths for name, paths in classes.items() if name not in named)
     splits = named if len(named) > 1 or alone else []
     for stem in set(map(split_stem, nested)) - {None}:  # seg_train and seg_test, but not train_station
-        if len(alike := [name for name in classes if split_stem(name) == stem]) > 1:
+        alike = [name for name in classes if split_stem(name) == stem]
+        if len({word for name in alike for word in words(name) if SPLIT.fullmatch(word)}) > 1:
             splits = splits or alike
     if splits:
         listed = ", ".join(splits)

@@ -108,13 +108,14 @@ def read_class_list(file: Path, classes: list[str]) -> set[str]:
     whole = {re.sub(r"\s*,\s*", ",", name): folder for name, folder in folders.items()}
     chosen = set()
     rows = list(read_rows(file, {name.lower() for name in folders}))
+    is_table = len(rows) > 1 and len({len(cells) for _, cells in rows}) == 1
     for row, (line, cells) in enumerate(rows):
         cells = [unicodedata.normalize("NFC", cell) for cell in cells if cell]
         if joined := whole.get(",".join(cells)):
             chosen.add(joined)
             continue
-        # Below or above other lines, a number or a repeated class is more likely a count or a parent class.
-        doubtful = len(rows) > 1 and any(cell.isdecimal() or folders.get(cell) in chosen for cell in cells)
+        # In a table, a number or a repeated class is more likely a count or a parent class.
+        doubtful = is_table and any(cell.isdecimal() or folders.get(cell) in chosen for cell in cells)
         if len(cells) > 1 and (doubtful or not folders.keys() >= set(cells)):
             raise ValueError(
                 f"{file}, line {line}: {', '.join(cells)!r:.80} has several columns, "

@@ -49,22 +49,26 @@ def plain_attention(attn: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return attn.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 
-def joined_linear(layers: list[nn.Linear], kept: dict[torch.dtype, Any], x: Tensor) -> Tensor:
+def joined_linear(layers: list[nn.Linear], kept: dict[Any, Any], x: Tensor) -> Tensor:
     """The frozen layers' outputs, side by side. Autocast would cast their weights again in every call."""
-    if (half := torch.get_autocast_dtype(x.device.type)) not in kept:
-        biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
-        bias = torch.cat(biases).to(half) if biases else None
-        kept[half] = torch.cat([layer.weight for layer in layers]).to(half), bias
-    return F.linear(x, *kept[half])
+    half = torch.get_autocast_dtype(x.device.type)
+    weights: list[Tensor] = [layer.weight for layer in layers]
+    biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
+    state = half, *((id(one), one._version) for one in weights + biases)  # which an edit or a copy changes
+    if state not in kept:
+        kept.clear()
+        with torch.inference_mode(False):
+            kept[state] = torch.cat(weights).to(half), torch.cat(biases).to(half) if biases else None
+    return F.linear(x, *kept[state])
 
 
-def cast_once_linear(layer: nn.Linear, kept: dict[torch.dtype, Any], input: Tensor) -> Tensor:
+def cast_once_linear(layer: nn.Linear, kept: dict[Any, Any], input: Tensor) -> Tensor:
     if not torch.is_autocast_enabled(input.device.type):
         return nn.Linear.forward(layer, input)
     return joined_linear([layer], kept, input)
 
 
-def joined_qkv(attn: Attention, kept: dict[torch.dtype, Any], x: Tensor) -> list[Tensor]:
+def joined_qkv(attn: Attention, kept: dict[Any, Any], x: Tensor) -> list[Tensor]:
     """`Attention.split` with one cast of x, one product for the three bases, and two for their LoRAs."""
     if not torch.is_autocast_enabled(x.device.type):
         return Attention.split(attn, x)

@@ -50,6 +50,8 @@ def read(source: Path | Image, size: int) -> Image:
     if isinstance(source, Path):
         return episodes.load_image(source, size)
     try:
-        return episodes.as_shown(source.copy(), Path()).resize((size, size), Resampling.BILINEAR)
+        copy: Any = source.copy()  # since showing it may turn it in place
+        copy.tag_v2 = getattr(source, "tag_v2", {})  # a TIFF's, which say how its values are meant
+        return episodes.as_shown(copy, Path()).resize((size, size), Resampling.BILINEAR)
     except (OSError, SyntaxError) as error:
         raise ValueError(f"cannot read a picture ({error})") from None
