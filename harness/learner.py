@@ -166,7 +166,7 @@ class Learner:
 
 def call(learner: Learner, name: str, kind: Any, *args: Any) -> Any:
     """The learner's method `name`, which gives a `kind`. If it uses that name for something else, ours."""
-    own = getattr(learner, name, None)
+    own: Any = getattr(learner, name, None)
     is_function = callable(own) and not isinstance(own, (nn.Module, torch.autocast))
     if is_function and len(required(own)) == len(args):
         found = own(*args)
