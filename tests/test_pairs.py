@@ -1,13 +1,14 @@
 """The paired run, and the figures that the docs take from committed records."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 import train
-from conftest import argv
-from experiments import pairs
+from conftest import ROOT, argv
+from experiments import compare, lost_layers, pairs, paper
 from harness import results
 
 
@@ -31,3 +32,15 @@ def test_the_probe_on_a_tower_that_did_not_move_is_the_frozen_one(flags):
     pairs.main(argv(flags | {"data": "demo", "episodes": 2, "lr": 1e-12, "steps": 1}))
     found = json.loads(Path(flags["out"], "pairs.json").read_text())
     assert found["Probe on LoRA's tower"] == found["Probe, frozen tower"] != found["Zero-shot"]
+
+
+@pytest.mark.parametrize("model", ["clip", "clip-rn50", "clip-l14"])
+def test_the_docs_table_8_is_what_the_records_give(model):
+    run = compare.Run(ROOT / f"docs/records/table8-{model}")
+    records = list(run.records.values())
+    printed = lost_layers.report(run, records, lost_layers.summarise(records))
+    (row,) = (
+        x for x in (ROOT / "docs/results.md").read_text().splitlines() if x.startswith(f"| [`{model}`]")
+    )
+    assert len(records) == 800 and all(x in printed for x in re.findall(r"(?:[\d.]+ )?± [\d.]+", row))
+    assert " / ".join(paper.full_and_masked(run.settings, run.summary)) in row and "seeded draw" in printed

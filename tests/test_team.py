@@ -88,7 +88,7 @@ def test_a_folder_of_the_first_release_resumes(tmp_path, monkeypatch):
     (stored,) = (shutil.copytree(ROOT / "tests/released/results", tmp_path / "runs")).iterdir()
     before, written = results.read_records(stored), json.loads((stored / "summary.json").read_text())
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("backbones.fingerprint", lambda model: results.read_settings(stored)["model"])
+    monkeypatch.setattr("backbones.fingerprints", lambda model: [results.read_settings(stored)["model"]])
     summary = train.run(train.Config(**written["config"]))
     assert Path(summary["folder"]).resolve() == stored and results.read_records(stored) == before
     assert (summary["accuracy"], summary["ci95"]) == (written["accuracy"], written["ci95"])
