@@ -305,6 +305,7 @@ def fit(
             losses.append(loss_ce if loss_vtt is None else loss_ce + loss_vtt)
             if step % CHECK_EVERY == 0 or step == config.steps:
                 check_finite(losses, step)
+                losses.clear()
             if on_step:
                 on_step(Step(step, loss_ce, loss_vtt, cosines))
     model.eval()
