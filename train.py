@@ -36,7 +36,7 @@ from harness.hardware.compiling import compiled, reuse
 from harness.hardware.finite import CHECK_EVERY, LOSS_SCALE, check_finite, overflowed
 from harness.hardware.layers import keep_freed_memory, swap_in_fast_layers
 from harness.learner import Learner, Step, Support, call_auxiliary, tuned_tensors
-from harness.released import *  # noqa: F403 (names that older programs take from this file)
+from harness.released import *  # noqa: F403 (only for programs written against our earlier versions)
 from harness.saved.fit import Job, save_options
 from harness.team import join
 from ssm_scan import choose_backend
@@ -227,9 +227,10 @@ def gradients(
 
     with torch.autocast(learner.model.device.type, half) if half else nullcontext():
         image = learner.encode_image(batch.views, layers=auxiliary is not None)  # f^1 ... f^l, and f = f^l
-        text = learner.encode_text()  # t, and t^1 ... t^l, for each class
-        if auxiliary is not None:  # this is auxiliary(image.layers, true_class); VtT takes no labels
-            true_class = text.layers[batch.labels]
+        text = learner.encode_text()  # t^1 ... t^l, and t = t^l, for each class
+        if auxiliary is not None:
+            true_class = text.layers[batch.labels]  # (b, l, e), like image.layers
+            # auxiliary(image.layers, true_class). The labels go only to a loss that asks for them, not VtT's.
             loss_vtt = call_auxiliary(auxiliary, image.layers, true_class, batch.labels)  # Eq. 5-14
     loss_ce = F.cross_entropy(logits(image.final, text.final), batch.labels)  # Eq. 1, 2
     if auxiliary is None:  # plain LoRA, or Eq. 20 after the stop
@@ -276,7 +277,7 @@ def fit(
     scaler = torch.amp.GradScaler(device.type, LOSS_SCALE, enabled=half == torch.float16)
     compute = compiled(gradients, device) if config.compile else gradients
     rule = dgso.StopRule(config.window)
-    # Each image has five views. Batches go through all of the views, reshuffled for every pass.
+    # Each image has five fixed views, each with its label. Batches go through them, reshuffled in every pass.
     batches = episodes.batches(len(support.labels), config.batch_size, config.steps, rng).to(device)
     step, stop_step = resume(parameters, optimizer, schedule, scaler, rule) if resume else (0, None)
     losses = []  # only to notice divergence

@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 record = train.run_episode(method, learner, dataset, 0, lambda x: progress.step(x.number))
                 rows.append([method.name, f"{record['accuracy']:.2f}"])
         cli.answer(table([f"One {config.ways}-way {config.shots}-shot episode", "Accuracy, %"], rows))
+        say("This shows that the code runs. One short episode cannot rank the methods.")
 
 
 if __name__ == "__main__":

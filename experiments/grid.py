@@ -1,13 +1,10 @@
 """A paper's table of runs: methods by data sets, in Markdown or LaTeX."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
-
-import numpy as np
 
 from harness import results
 from plumbing import console
@@ -29,17 +26,10 @@ def latex(words: object) -> str:
     return " ".join(str(words).split()).translate(str.maketrans(LATEX))
 
 
-def student(freedom: int) -> float:
-    """The 97.5th percentile of t. With t = sqrt(freedom) tan(angle), the density is a power of the cosine."""
-    edges = np.linspace(0, math.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
-
-
 def interval(values: list[float]) -> float | None:
     """Half the width of the mean's 95% interval, in every table and figure."""
     half = results.interval(values)
-    return half and half * (student(len(values) - 1) / 1.96 if len(values) < FEW else 1)
+    return half and half * (results.student(len(values) - 1) / 1.96 if len(values) < FEW else 1)
 
 
 def estimate(values: list[float], sign: str = "") -> str:

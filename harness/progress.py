@@ -21,7 +21,7 @@ def trial_command(config: Any) -> str:
         value = getattr(config, item.name)
         smaller = item.name in ("ways", "shots", "queries") and value < item.default
         source = item.name in ("data", "data_root", "class_list", "names", "model", "activation", "device")
-        if smaller or (source and value != item.default):
+        if smaller or (source and value != item.default) or (item.name, value) == ("method", "lora"):
             flag = "--" + item.name.replace("_", "-")
             words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
     return shlex.join([*words, "--preset", "quick"])

@@ -14,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness.team import ALONE, Team
@@ -124,6 +125,13 @@ def interval(values: list[float]) -> float | None:
     return 1.96 * statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
 
 
+def student(freedom: int) -> float:
+    """The 97.5th percentile of t. With t = sqrt(freedom) tan(angle), the density is a power of the cosine."""
+    edges = np.linspace(0, math.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+
+
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in ("torch", "triton", "numpy", "pillow", "safetensors"):
@@ -214,14 +222,17 @@ class Results:
                 stored = {"precision": None} | json.loads(file.read_bytes())  # which a summary may lack
                 machine = {key: stored[key] for key in machine}
         figures = {"accuracy": statistics.fmean(values), "ci95": interval(values), "episodes": len(values)}
+        if len(values) < 30 and (half := interval(values)):
+            wider = half / 1.96 * student(len(values) - 1)
+            say(f"with so few episodes, 1.96 standard errors is too narrow: Student's t gives +- {wider:.2f}")
         fits = [
             self.records[i]["support_accuracy"]
             for i in range(self.episodes)
             if "support_accuracy" in self.records.get(i, {})
         ]
         figures["unfit_episodes"] = sum(x < 100 for x in fits) if fits else None
-        if figures["unfit_episodes"]:
-            say(f"{figures['unfit_episodes']} of {len(fits)} episodes misclassify a support image")
+        if unfit := figures["unfit_episodes"]:
+            say(f"{unfit} of {len(fits)} episodes misclassify a support image, so more --steps may help")
         summary = {"format": FORMAT, **figures, "config": self.config, **machine, **more}
         if self.team.rank == 0:
             write_json(file, summary)

@@ -56,6 +56,7 @@ def test_records_summary_and_printed_line_agree(flags, capsys):
     assert summary["config"].items() >= flags.items() and "torch" in summary["versions"]
     out, err = capsys.readouterr()
     assert out == f"accuracy {mean:.2f} +- {ci95:.2f}% (95% interval, 3 episodes)\n"
+    assert f"Student's t gives +- {4.3027 * values.std(ddof=1) / 3**0.5:.2f}" in err
     assert "scan backend: torch" in err and f"| mean {mean:.2f}% | 0 s left" in err
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import backbones
 import train
 from conftest import examples, make_images, refusal
-from experiments import ablations, compare, grid, maple, paper
+from experiments import ablations, compare, maple, paper
 from harness import datasets, results
 
 EUROSAT = {"benchmark": "eurosat", "classes": 10, "images": 27_000}
@@ -104,7 +104,7 @@ def test_the_three_examples_run(tiny_clip, monkeypatch):
 
 @pytest.mark.parametrize("freedom", [1, 2, 4, 11, 29, 98])
 def test_students_t_matches_scipy(freedom):
-    assert grid.student(freedom) == pytest.approx(scipy.stats.t.ppf(0.975, freedom), rel=1e-5)
+    assert results.student(freedom) == pytest.approx(scipy.stats.t.ppf(0.975, freedom), rel=1e-5)
 
 
 def test_methods_by_data_sets_by_hand(capsys):

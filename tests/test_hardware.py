@@ -69,6 +69,10 @@ def test_an_adapter_and_its_labels_in_bfloat16(flags, tmp_path, capsys):
     assert rows[0] != rows[1] and sum(a[:2] != b[:2] for a, b in zip(*rows, strict=True)) <= 2
 
 
+def test_the_trial_of_a_baseline_is_the_baseline():
+    assert progress.trial_command(train.Config(method="lora")).endswith("--method lora --preset quick")
+
+
 @pytest.mark.parametrize(
     "total, forecast",
     [
