@@ -40,7 +40,18 @@ def test_the_docs_table_8_is_what_the_records_give(model):
     records = list(run.records.values())
     printed = lost_layers.report(run, records, lost_layers.summarise(records))
     (row,) = (
-        x for x in (ROOT / "docs/results.md").read_text().splitlines() if x.startswith(f"| [`{model}`]")
+        x
+        for x in (ROOT / "docs/results.md").read_text("utf-8").splitlines()
+        if x.startswith(f"| [`{model}`]")
     )
     assert len(records) == 800 and all(x in printed for x in re.findall(r"(?:[\d.]+ )?± [\d.]+", row))
     assert " / ".join(paper.full_and_masked(run.settings, run.summary)) in row and "seeded draw" in printed
+
+
+@pytest.mark.parametrize("page, rows", [("README.md", 3), ("docs/results.md", 9)])
+def test_the_docs_pairs_are_what_the_records_give(page, rows):
+    runs = {name: compare.Run(ROOT / "docs/records/pairs-clip-b32" / name) for name in pairs.METHODS}
+    printed = pairs.report(pairs.summarise(runs), runs["lora"]).splitlines()
+    lines = (ROOT / page).read_text("utf-8").splitlines()
+    shown = lines[lines.index(printed[0]) :][: rows + 2]
+    assert set(shown) <= set(printed) and any(line.startswith("| VtT minus LoRA") for line in shown)
