@@ -28,8 +28,7 @@ def latex(words: object) -> str:
 
 def interval(values: list[float]) -> float | None:
     """Half the width of the mean's 95% interval, in every table and figure."""
-    half = results.interval(values)
-    return half and half * (results.student(len(values) - 1) / 1.96 if len(values) < FEW else 1)
+    return results.student_interval(values) if 1 < len(values) < FEW else results.interval(values)
 
 
 def estimate(values: list[float], sign: str = "") -> str:

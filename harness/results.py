@@ -132,6 +132,11 @@ def student(freedom: int) -> float:
     return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
 
 
+def student_interval(values: list[float]) -> float:
+    """`interval` with Student's t in place of 1.96, for two values or more."""
+    return student(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
+
+
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in ("torch", "triton", "numpy", "pillow", "safetensors"):
@@ -222,8 +227,8 @@ class Results:
                 stored = {"precision": None} | json.loads(file.read_bytes())  # which a summary may lack
                 machine = {key: stored[key] for key in machine}
         figures = {"accuracy": statistics.fmean(values), "ci95": interval(values), "episodes": len(values)}
-        if len(values) < 30 and (half := interval(values)):
-            wider = half / 1.96 * student(len(values) - 1)
+        if figures["ci95"] and len(values) < 30:
+            wider = student_interval(values)
             say(f"with so few episodes, 1.96 standard errors is too narrow: Student's t gives +- {wider:.2f}")
         fits = [
             self.records[i]["support_accuracy"]
