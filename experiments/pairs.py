@@ -119,7 +119,8 @@ def report(numbers: dict[str, Any], lora: compare.Run) -> str:
     theirs = paper.lora_and_vtt(lora.settings, lora.summary)
     rows = [[row, estimate(numbers[row]), theirs.get(row, "")] for row in ROWS]
     rows.insert(4, ["VtT minus LoRA", estimate(numbers["VtT minus LoRA"], "+"), theirs.get("gain", "")])
-    title = f"{lora.source('model')}, {len(numbers['episodes'])} pair(s)"
+    count = len(numbers["episodes"])
+    title = f"{lora.source('model')}, {count} pair{'s' * (count != 1)}"
     stops = ", ".join(str(step or "never") for step in numbers["stop_step"])
     cosine = f"mean cosine between different classes' A': {fmean(numbers['absorbed_cosine']):.3f}"
     header = [title, "Accuracy, %", "The paper's, on ViT-B/16"]
