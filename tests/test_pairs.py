@@ -55,3 +55,18 @@ def test_the_docs_pairs_are_what_the_records_give(page, rows):
     lines = (ROOT / page).read_text("utf-8").splitlines()
     shown = lines[lines.index(printed[0]) :][: rows + 2]
     assert set(shown) <= set(printed) and any(line.startswith("| VtT minus LoRA") for line in shown)
+
+
+def test_the_docs_episode_in_both_precisions_is_what_the_records_give():
+    page = (ROOT / "docs/performance.md").read_text("utf-8")
+    runs = {
+        x: compare.Run(ROOT / "docs" / x)
+        for x in ("records/pairs-clip-b32/vtt", "records/precision-clip-b32")
+    }
+    for link, run in runs.items():
+        figures = "{accuracy:.1f} | {stop_step} | {seconds:,.0f}".format(**run.records[0])
+        assert f"| [{run.source('precision')}]({link}) | {figures} |" in page
+    full, half = runs.values()
+    assert full.settings == half.settings and full.differences(half)  # the same recipe and images
+    labels = zip(full.records[0]["predictions"], half.records[0]["predictions"], strict=True)
+    assert f"{sum(x != y for x, y in labels)} of the 500 labels differ" in page
