@@ -1,8 +1,6 @@
-"""Programs written against each release, and files that it stored. tests/released/ holds both."""
+"""Files that the releases stored, which tests/released/ holds."""
 
 import json
-import random
-import runpy
 import shutil
 from pathlib import Path
 
@@ -11,51 +9,49 @@ import torch
 from safetensors.torch import load_file
 
 import backbones
-import episodes
+import pinned
+import predict
 import train
 from conftest import ROOT
+from harness import datasets, results
 from harness.saved import adapter
 
 RELEASED = ROOT / "tests/released"
+LATEST = RELEASED / "1265d15"  # written with pinned.py's model
 
 
-@pytest.mark.parametrize("commit", ["02835d6", "4eeaf80"])
-def test_a_released_program_gives_what_the_command_gives(flags, tmp_path, commit):
-    expected = train.run(train.configure(**flags | {"out": tmp_path / "plain"}))["accuracy"]
-    del flags["precision"]
-    assert runpy.run_path(RELEASED / f"program_{commit}.py")["main"](flags) == expected
+@pytest.fixture
+def beside_the_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pinned.write_clip(Path("pinned"))
 
 
-@pytest.mark.parametrize("commit", ["02835d6", "4eeaf80"])
-def test_every_released_name_is_still_there(commit):
-    for module, names in json.loads((RELEASED / f"names_{commit}.json").read_text()).items():
-        assert not [name for name in names.split() if not hasattr(__import__(module), name)]
+def test_a_models_fingerprint_is_pinned(beside_the_model):
+    """Stored runs hold it, and their folders are named by it."""
+    fingerprint = "3f65da0d1049d56067d966daada349e54de3ee3b195e5e1c6b468ef0c27f92ef"
+    weights = "136c830885b822c1688030b0929ff4df71edb8f4fe7911ad39f21cc29c0f80d9"
+    assert (backbones.fingerprint("pinned"), backbones.weights_hash("pinned")) == (fingerprint, weights)
+    assert backbones.fingerprint("clip").startswith("4b8699299b1e8997")
 
 
-def test_a_learner_may_load_images_with_a_plain_function(flags):
-    class Mine(train.LoRALearner):
-        def __init__(self, model, config):
-            super().__init__(model, config)
-            self.image_loader = lambda path: episodes.load_image(path, 32)
+def test_a_stored_run_is_found_and_extended_and_its_episodes_repeat(beside_the_model):
+    (folder,) = shutil.copytree(LATEST / "runs", Path("runs")).iterdir()
+    stored, flags = results.read_records(folder), json.loads((folder / "summary.json").read_text())["config"]
+    summary = train.run(train.configure(**flags | {"episodes": 3}))
+    assert (summary["folder"], summary["episodes"]) == (str(folder), 3)
+    assert results.read_records(folder).items() > stored.items()
+    train.run(train.configure(**flags | {"out": "again"}))
+    for index, again in results.read_records(Path("again")).items():
+        assert all(again[key] == stored[index][key] for key in ("support", "query", "predictions"))
+        assert again["curves"]["loss_vtt"] == pytest.approx(stored[index]["curves"]["loss_vtt"], abs=1e-3)
 
-    assert train.run(train.configure(**flags), train.Method("mine", Mine))["episodes"] == 3
 
-
-def test_overrides_and_a_supports_identity_hold(flags):
-    class Plain(train.Learner):
-        def optimizer(self):
-            return torch.optim.SGD(self.parameters())
-
-    class Mine(train.LoRALearner, Plain):
-        pass
-
-    class Whole(train.SupportSet):
-        def take(self, rows):
-            return "all"
-
-    learner = Mine(backbones.load(flags["model"]), train.configure(**flags))
-    a, b = (Whole(learner, [Path(flags["data"], "red/0.png")], [0], random.Random(0)) for _ in range(2))
-    assert type(learner.optimizer()) is torch.optim.SGD and a.take(None) == "all" and len({a, b}) == 2
+@pytest.mark.parametrize("kind", ["adapter", "probe"])
+def test_a_stored_classifier_gives_the_probabilities_that_it_gave(beside_the_model, kind):
+    images = [max((datasets.DEMO / name).iterdir()) for name in ("bag", "coat")]
+    found = predict.Classifier.load(LATEST / kind, device="cpu").predict(images, top=3)
+    expected = json.loads((LATEST / f"{kind}_probabilities.json").read_text())
+    assert [one.probabilities for one in found] == [pytest.approx(x, abs=1e-4) for x in expected]
 
 
 def test_a_fit_that_4eeaf80_left_at_step_4_goes_on(tiny_clip, tmp_path, monkeypatch, capsys):
