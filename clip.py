@@ -136,7 +136,15 @@ class Patches(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         """Never in 16 bits, where this one layer would add more error than all of the blocks together."""
         with torch.autocast("cpu" if input.is_meta else input.device.type, enabled=False):
-            return super().forward(input.to(self.weight.dtype))
+            x = input.to(self.weight.dtype)
+            return self.as_product(x) if x.is_cuda else super().forward(x)
+
+    def as_product(self, x: Tensor) -> Tensor:
+        """The same convolution. A GPU would round a convolution's inputs to TF32, but not a product's."""
+        side = self.stride[0]
+        patches = x.unfold(2, side, side).unfold(3, side, side)  # (b, 3, rows, columns, side, side)
+        y = torch.einsum("bcyxij,wcij->bwyx", patches, self.weight)
+        return y if self.bias is None else y + self.bias[:, None, None]
 
 
 class VisionTower(Tower):

@@ -12,7 +12,7 @@ import os
 import random
 import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,6 +70,19 @@ def read_folders(root: Path) -> dict[str, list[str]]:
 
 
 @dataclass(frozen=True)
+class Dataset:
+    root: Path
+    classes: dict[str, list[str]]  # class: its images, relative to root
+    names: dict[str, str]  # class: the words for it in a prompt
+
+    def prompts(self, template: str, classes: Iterable[str]) -> list[str]:
+        return [template.replace("{}", self.names[name]) for name in classes]
+
+    def paths(self, files: Iterable[str]) -> list[Path]:
+        return [self.root / file for file in files]
+
+
+@dataclass(frozen=True)
 class Episode:
     classes: list[str]
     support: list[str]
@@ -84,7 +97,11 @@ def sample(
 ) -> Episode:
     """Episode `index`. It depends on (seed, index) alone, so runs can be resumed and methods paired."""
     rng = random.Random(f"{seed}/{index}")
+    if len(classes) < ways:
+        raise ValueError(f"an episode takes {ways} classes, and there are {len(classes)}")
     chosen = rng.sample(list(classes), ways)
+    if small := [name for name in chosen if len(classes[name]) < shots + queries]:
+        raise ValueError(f"an episode takes {shots + queries} images of each class, and {small[0]} has fewer")
     drawn = [rng.sample(classes[name], shots + queries) for name in chosen]  # one draw, so no overlap
     return Episode(
         classes=chosen,

@@ -23,12 +23,12 @@ import backbones
 import episodes
 import train
 from clip import ACTIVATIONS, CLIP
-from harness import cli, datasets, hardware, probing
-from harness.datasets import folders, tables
-from harness.datasets.images import Store
-from harness.hardware.finite import finite
-from harness.saved import adapter, checks, kept_probe, report
-from harness.saved.inputs import find_images, read, unpack
+from harness import cli, datasets, hardware, probing, settings
+from harness.datasets import folders
+from own_images import adapter, checks, kept_probe, report
+from own_images.inputs import find_images, read, unpack
+from own_images.spreadsheet import write_rows
+from own_images.store import Store
 from plumbing.console import StatusLine, say
 
 
@@ -36,13 +36,7 @@ class Prediction(NamedTuple):
     path: Any  # a Path, or None for a picture given in memory
     probabilities: dict[str, float]  # the likeliest first; empty if the image could not be read
     error: str | None = None
-
-
-class ProbePrediction(NamedTuple):
-    path: Any
-    probabilities: dict[str, float]
-    error: str | None
-    unfamiliar: bool  # unlike all of the images that the probe was fitted on
+    unfamiliar: bool = False  # only a probe says so: unlike all of the images that it was fitted on
 
 
 class Classifier:
@@ -50,12 +44,16 @@ class Classifier:
     def __init__(self, model: CLIP, prompts: dict[str, str], precision: str = "auto") -> None:
         """`prompts` maps each label to its whole prompt."""
         datasets.check_prompts(prompts, model.tokenize)
-        self.model = model
-        self.labels = list(prompts)
-        self.precision = hardware.find_precision(model.device, precision)
+        self.set_up(model, list(prompts), precision)
         self.text = torch.cat(
             [model.encode_text(model.tokenize([p]), layers=False).final for p in prompts.values()]
         )
+
+    def set_up(self, model: CLIP, labels: list[str], precision: str) -> None:
+        self.model = model
+        self.labels = labels
+        self.precision = hardware.find_precision(model.device, precision)
+        self.learner = train.Learner(model, train.Config(precision=self.precision))
 
     @classmethod
     def load(
@@ -79,7 +77,8 @@ class Classifier:
         activation: str | None = None,
         precision: str = "auto",
     ) -> Self:
-        train.Config(template=template)  # checks it
+        """From the classes' names alone."""
+        settings.check_template(template)
         if isinstance(classes, str):
             raise ValueError(f"classes must be a list of names, not the one string {classes!r}")
         if not 2 <= len(classes) <= datasets.MAX_CLASSES:
@@ -90,28 +89,22 @@ class Classifier:
         where = hardware.find_device(device)
         return cls(backbones.load(model, activation).to(where), prompts, precision)
 
-    def pixels(self, images: Sequence[Image]) -> Tensor:
-        return episodes.to_tensor(images, self.model.mean, self.model.std, self.model.device)
-
     @torch.no_grad()
     def logits(self, images: Sequence[Image]) -> Tensor:
         """Eq. 1, for images from `episodes.load_image`: (images, classes)."""
-        with hardware.autocast(self.model.device, self.precision):
-            features = self.model.encode_image(self.pixels(images), layers=False).final
-        return finite(train.logits(features, self.text))
+        with self.learner.autocast():
+            features = self.model.encode_image(self.learner.pixels(images), layers=False).final
+        return train.finite(train.logits(features, self.text))
 
     def ranked(self, logits: Tensor, top: int) -> list[dict[str, float]]:
         rows = (zip(self.labels, row, strict=True) for row in logits.softmax(1).tolist())
         return [dict(sorted(pairs, key=lambda pair: -pair[1])[:top]) for pairs in rows]
 
-    def label(self, images: dict[Path, Image], top: int) -> list[Any]:
+    def label(self, images: dict[Path, Image], top: int) -> list[Prediction]:
         rows = self.ranked(self.logits(list(images.values())), top)
         return [Prediction(path, row) for path, row in zip(images, rows, strict=True)]
 
-    def failure(self, path: Path, error: str) -> Any:
-        return Prediction(path, {}, error)
-
-    def predict(self, *paths: Any, top: int = 1, batch_size: int = 32) -> Iterator[Any]:
+    def predict(self, *paths: Any, top: int = 1, batch_size: int = 32) -> Iterator[Prediction]:
         """A prediction for each image, in order. One batch is held at a time.
 
         `paths` are files, folders, PIL images, RGB arrays of bytes, or lists of those.
@@ -127,7 +120,7 @@ class Classifier:
                 try:
                     images[key] = read(source, self.model.image_size)
                 except ValueError as error:
-                    found[key] = self.failure(key, str(error))
+                    found[key] = Prediction(key, {}, str(error))
             if not keys:
                 return
             if images:
@@ -151,26 +144,21 @@ class Classifier:
 
 class ProbeClassifier(Classifier):
     def __init__(self, model: CLIP, labels: list[str], kept: kept_probe.Kept, precision: str) -> None:
-        self.model = model
-        self.labels = labels
+        self.set_up(model, labels, precision)
         self.kept = kept
-        self.precision = hardware.find_precision(model.device, precision)
 
     def parts(self, images: Sequence[Image]) -> Tensor:
-        with hardware.autocast(self.model.device, self.precision):
-            return finite(probing.encode(self.model, self.pixels(images)))
+        with self.learner.autocast():
+            return train.finite(probing.encode(self.model, self.learner.pixels(images)))
 
     def logits(self, images: Sequence[Image]) -> Tensor:
-        return finite(self.kept.logits(self.parts(images)))
+        return train.finite(self.kept.logits(self.parts(images)))
 
-    def label(self, images: dict[Path, Image], top: int) -> list[Any]:
+    def label(self, images: dict[Path, Image], top: int) -> list[Prediction]:
         parts = self.parts(list(images.values()))
-        ranked = self.ranked(finite(self.kept.logits(parts)), top)
+        ranked = self.ranked(train.finite(self.kept.logits(parts)), top)
         rows = zip(images, ranked, self.kept.unfamiliar(parts).tolist(), strict=True)
-        return [ProbePrediction(path, row, None, unfamiliar) for path, row, unfamiliar in rows]
-
-    def failure(self, path: Path, error: str) -> Any:
-        return ProbePrediction(path, {}, error, False)
+        return [Prediction(path, row, None, unfamiliar) for path, row, unfamiliar in rows]
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -217,7 +205,7 @@ def load(args: argparse.Namespace) -> Classifier:
 
 def label(args: argparse.Namespace) -> None:
     failed = unfamiliar = 0
-    with tables.write_rows(args.out) as write, StatusLine() as status:
+    with write_rows(args.out) as write, StatusLine() as status:
         if not any(map(Path.exists, files := find_images(args.images))):
             raise FileNotFoundError(f"--images {files[0]} is no file or folder")
         for folder in filter(Path.is_dir, map(Path, args.images)):

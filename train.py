@@ -7,115 +7,303 @@
     python train.py --data my_images --save my_adapter          # no episodes: a classifier for predict.py
 
 Run a command again to resume it, or with more --episodes to extend it.
-To read the method, start at `gradients` (one step), then `fit` (the loop) and `run_episode`.
-Eq. 3 and 4 belong to the paper's analysis, not to the method: see experiments/text_layers.py.
+
+Read from the top: the recipe, one step (`gradients`), the loop (`fit`) and an episode (`run_episode`).
+Only the last section needs more than the six files that are imported here.
+
+    episode     one task: `ways` classes, with `shots` support images each to tune on, and queries to classify
+    learner     CLIP with LoRA in it: what is tuned, and what gives the image and text features f and t
+    auxiliary   the VtT module, whose output is L_VtT; None for plain LoRA
+    view        one of five fixed augmentations of a support image
+    b, l, e     views in a batch, layers of a tower, and the embedding that the towers share
+
+Eq. 3 and 4 belong to the paper's analysis, and are no part of the method.
 """
 
+import inspect
 import random
-import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
+from PIL.Image import Image
 from torch import Tensor, nn
 
-import backbones
 import dgso
 import episodes
 import lora
 import vtt
-from clip import ACTIVATIONS, CLIP, Features
-from harness import cli, datasets, hardware, probing, released, results, runner
-from harness.cli import flag
-from harness.hardware import half_type
-from harness.hardware.compiling import compiled, reuse
-from harness.hardware.finite import CHECK_EVERY, LOSS_SCALE, check_finite, overflowed
-from harness.hardware.layers import keep_freed_memory, swap_in_fast_layers
-from harness.learner import Learner, Step, Support, call_auxiliary, tuned_tensors
-from harness.released import *  # noqa: F403 (only for programs written against our earlier versions)
-from harness.saved.fit import Job, save_options
-from harness.team import join
+from clip import CLIP, Features, Prefix
 from ssm_scan import choose_backend
 
 TAU = 0.01  # Eq. 1's temperature, on every backbone
-METHOD_NAMES = ("vtt", "lora", "zeroshot", "probe")
+LOSS_SCALE = 2.0**12  # the first loss scale in float16. At PyTorch's own 2^16, CLIP's gradients can overflow.
+HALF_TYPES = {"auto": None, "float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+# ---- The recipe ----
+
+
+def flag(default: T, help: str, **rules: Any) -> T:
+    """A field of `Config`, with its text for --help."""
+    return field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    """The defaults are the paper's recipe. `configure` adds presets and the rates that depend on the data."""
+    """Each field is a flag. The defaults are the paper's recipe."""
 
-    data: str = flag("demo", f"{', '.join(datasets.NAMES)}, or a folder of class folders", path=True)
-    model: str = flag("clip", f"{', '.join(backbones.MODELS)}, or a folder or safetensors file", path=True)
-    method: str = flag("vtt", "lora: vtt without L_VtT; probe: ours, with no tuning", choices=METHOD_NAMES)
     # Episodes
-    ways: int = flag(5, "classes per episode", least=2, below=datasets.MAX_CLASSES + 1)
-    shots: int = flag(5, "support images per class", least=1)
-    queries: int = flag(15, "query images per class", least=1)
-    episodes: int = flag(800, "episodes to average over", least=1, most=10**6)
+    ways: int = flag(5, "classes per episode")
+    shots: int = flag(5, "support images per class")
+    queries: int = flag(15, "query images per class")
+    episodes: int = flag(800, "episodes to average over")
     seed: int = flag(0, "with its index, all that an episode depends on")
     template: str = flag("a photo of a {}.", "the prompt; {} stands for the class")
-    names: str | None = flag(None, "a file of folder,name lines: the words for each class", path=True)
     # Tuning
-    steps: int = flag(250, "optimizer steps; the paper calls them epochs", least=1, most=10**6)
-    batch_size: int = flag(25, "views per step", least=1)
-    lr: float = flag(2e-4, "LoRA's learning rate; 4e-4 on isic and chestx", above=0, most=10**6)
-    fusion_lr: float = flag(5e-4, "the VtT module's; 1e-3 on isic and chestx", above=0, most=10**6)
-    weight_decay: float = flag(0.01, "AdamW's", least=0, most=10**6)
-    rank: int = flag(16, "LoRA's rank", least=1, most=4096)
-    alpha: float = flag(8.0, "LoRA's scale is alpha / sqrt(rank)", above=0, most=10**9)
-    dropout: float = flag(0.25, "on LoRA's input", least=0, below=1)
-    lora_blocks: int | None = flag(None, "adapt only this many blocks of a tower, from the top", least=1)
+    steps: int = flag(250, "optimizer steps; the paper calls them epochs")
+    batch_size: int = flag(25, "views per step")
+    lr: float = flag(2e-4, "LoRA's learning rate; 4e-4 on isic and chestx")
+    fusion_lr: float = flag(5e-4, "the VtT module's; 1e-3 on isic and chestx")
+    weight_decay: float = flag(0.01, "AdamW's")
+    tune: str = flag("vision", "the towers that get LoRA (Table 9)", choices=("vision", "text", "both"))
+    rank: int = flag(16, "LoRA's rank")
+    alpha: float = flag(8.0, "LoRA's scale is alpha / sqrt(rank)")
+    dropout: float = flag(0.25, "on LoRA's input")
+    lora_blocks: int | None = flag(None, "adapt only this many blocks of a tower, from the top")
     # VtT
+    beta: float = flag(7.0, "the weight of L_VtT")
+    window: int = flag(50, "lambda: the steps that the stop rule averages over")
     fusion: bool = flag(True, "V-T Fusion; without it the final image feature is absorbed (Table 3)")
     dgso: bool = flag(True, "gradient projection and the stop rule (Table 3)")
     stop: bool = flag(True, "the stop rule alone (Table 6)")
-    beta: float = flag(7.0, "the weight of L_VtT", least=0, most=10**9)
-    window: int = flag(50, "lambda: the steps that the stop rule averages over", least=1, most=10**9)
-    # Files and hardware
-    activation: str | None = flag(None, "for weights with no config beside them", choices=tuple(ACTIVATIONS))
-    data_root: str = flag("data", "a named data set is looked for in DATA_ROOT/<name>", path=True)
-    out: str | None = flag(None, "the results' folder (default: runs/, then the settings)", path=True)
-    device: str = flag("auto", "cpu, cuda, cuda:1, ...")
+    # Arithmetic
+    precision: str = flag("auto", "auto: float32, but the commands take 16 bits where the hardware has them")
     scan: str = flag("auto", "the scan's backend", choices=("auto", "triton", "torch"))
+    # Only the commands read the rest
+    method: str = flag("vtt", "lora: vtt without L_VtT; probe: ours, with no tuning")
+    data: str = flag("demo", "a folder of class folders, or a data set's name")
+    data_root: str = flag("data", "a named data set is looked for in DATA_ROOT/<name>")
+    names: str | None = flag(None, "a file of folder,name lines: the words for each class")
+    class_list: str | None = flag(None, "a file with one class per line: use only those")
+    per_class: int | None = flag(None, "use only this many images of each class, drawn by --seed")
+    model: str = flag("clip", "a folder, a safetensors file, or a model's name")
+    activation: str | None = flag(None, "for weights with no config beside them")
+    device: str = flag("auto", "cpu, cuda, cuda:1, mps, ...")
     compile: bool = flag(False, "compile the step, once per run; on a GPU, with CUDA graphs")
-    # These come last, so that positional arguments keep their places
-    tune: str = flag("vision", "the towers that get LoRA (Table 9)", choices=("vision", "text", "both"))
-    class_list: str | None = flag(None, "a file with one class per line: use only those", path=True)
-    _: KW_ONLY
-    precision: str = flag("auto", "auto: 16 bits where the hardware has them", choices=hardware.PRECISIONS)
+    out: str | None = flag(None, "the results' folder (default: runs/, then the settings)")
     curves: bool = flag(False, "record each step's losses, C and share of projected tensors")
-    per_class: int | None = flag(None, "use only this many images of each class, drawn by --seed", least=1)
-
-    def __post_init__(self) -> None:
-        cli.check(self)
-        if self.template.count("{}") != 1:
-            raise ValueError(f"--template needs one {{}} for the class name, not {self.template!r}")
-        if self.model in backbones.RESNETS and self.method != "zeroshot":
-            raise ValueError(probing.NO_BLOCKS if self.method == "probe" else backbones.NOT_TUNABLE)
 
 
+MEDICAL = {"lr": 4e-4, "fusion_lr": 1e-3}  # the recipe's rates on ISIC and ChestX
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "quick": {"lora_blocks": 3, "steps": 30, "batch_size": 5, "lr": 5e-4, "fusion_lr": 5e-4, "episodes": 2},
 }
 
 
-def recipe(preset: str = "paper", **flags: Any) -> dict[str, Any]:
-    medical = datasets.identify(Config(data=flags.get("data", Config.data)).data) in ("isic", "chestx")
-    rates: dict[str, Any] = {"lr": 4e-4, "fusion_lr": 1e-3} if medical else {}
-    return rates | PRESETS[preset] | flags
+# ---- The step, the loop and the episode ----
 
 
-def configure(preset: str = "paper", **flags: Any) -> Config:
-    return Config(**recipe(preset, **flags))
+class Step(NamedTuple):
+    loss_ce: Tensor
+    loss_vtt: Tensor | None = None
+    cosines: Tensor | None = None  # Eq. 16, one per LoRA tensor
+
+
+def logits(image: Tensor, text: Tensor) -> Tensor:
+    return F.normalize(image.float(), dim=-1) @ F.normalize(text.float(), dim=-1).T / TAU  # Eq. 1: (b, ways)
+
+
+def gradients(
+    learner: "Learner",
+    auxiliary: nn.Module | None,
+    batch: tuple[Prefix, Tensor],
+    theta: list[nn.Parameter],  # LoRA's tensors
+    phi: list[nn.Parameter],  # the VtT module's
+    scale: Tensor,  # 1, except in float16. One scale on both losses changes no cosine and no projection.
+) -> tuple[list[Tensor], Step]:
+    """One step, up to the update: G_final for each tensor of theta + phi."""
+    views, labels = batch
+    with learner.autocast():
+        image = learner.encode_image(views, layers=auxiliary is not None)  # f^1 ... f^l: (b, l, e)
+        text = learner.encode_text()  # t^1 ... t^l of each class: (ways, l, e)
+        if auxiliary is not None:
+            loss_vtt = auxiliary_loss(auxiliary, image.layers, text.layers[labels], labels)  # Eq. 5-14
+    loss_ce = F.cross_entropy(logits(image.final, text.final), labels)  # Eq. 1, 2
+
+    if auxiliary is None:  # plain LoRA, or Eq. 20 after the stop
+        return grad(scale * loss_ce, theta + phi), Step(loss_ce.detach())
+
+    loss_comb = loss_ce + learner.config.beta * loss_vtt  # Eq. 15
+    if not learner.config.dgso:
+        return grad(scale * loss_comb, theta + phi), Step(loss_ce.detach(), loss_vtt.detach())
+
+    g_ce = grad(scale * loss_ce, theta, retain_graph=True)
+    g_comb = grad(scale * loss_comb, theta + phi)
+    g_final, cosines = dgso.project(g_ce, g_comb[: len(theta)])  # Eq. 16, 17, for each tensor on its own
+    g_final += g_comb[len(theta) :]  # L_ce does not reach the VtT module, so nothing there can conflict
+    return g_final, Step(loss_ce.detach(), loss_vtt.detach(), cosines)
+
+
+def fit(
+    learner: "Learner",
+    auxiliary: nn.Module | None,
+    support: "Support",
+    on_step: Callable[[int, Step], None] | None = None,  # called after each update, with its number from 1
+    compute: Callable[..., tuple[list[Tensor], Step]] = gradients,  # under --compile, the same as one graph
+    resume: Callable[..., int] | None = None,  # loads a killed fit's state, and gives its number of steps
+) -> int | None:
+    """Tune the learner. Returns the last step that used L_VtT, if the stop rule ended it."""
+    config = learner.config
+    device = learner.model.device
+    theta = [p for p in learner.parameters() if p.requires_grad]
+    phi = [] if auxiliary is None else [p for p in auxiliary.parameters() if p.requires_grad]
+    optimizer = learner.optimizer()  # AdamW on theta
+    optimizer.add_param_group({"params": phi, "lr": config.fusion_lr})
+    # As in the authors' release, the cosine spans 8 times the steps taken, so the rates hardly fall.
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * config.steps, eta_min=1e-6)
+    scaler = torch.amp.GradScaler(device.type, LOSS_SCALE, enabled=learner.half == torch.float16)
+    rule = dgso.StopRule(config.window)
+    done = resume(theta + phi, optimizer, schedule, scaler, rule) if resume else 0
+    stop_step = None
+
+    learner.model.train()
+    for number, batch in enumerate(support.batches(skip=done), done + 1):
+        if rule.stopped:
+            auxiliary = None  # Eq. 20: from here on, L_ce alone
+        while True:  # once, unless float16 overflows: then again, at half the scale
+            scale = scaler.scale(torch.ones((), device=device))
+            g_final, step = compute(learner, auxiliary, batch, theta, phi, scale)
+            for parameter, gradient in zip(theta + phi, g_final, strict=True):
+                parameter.grad = gradient
+            scaler.step(optimizer)  # divides the scale out, then optimizer.step()
+            scaler.update()
+            optimizer.zero_grad()
+            if not overflowed(scaler, scale):
+                break
+        schedule.step()
+        if config.stop and step.cosines is not None:
+            C = step.cosines.mean()
+            if rule.observe(C):  # Eq. 18, 19: C is negative on average over the last `window` steps
+                stop_step = number
+        if on_step:
+            on_step(number, step)
+    learner.model.eval()
+    return stop_step
+
+
+def begin(method: "Method", learner: "Learner", prompts: list[str], seed: int) -> nn.Module | None:
+    """Reset LoRA for these classes, and return a new VtT module."""
+    torch.manual_seed(seed)
+    model = learner.model
+    auxiliary = method.auxiliary(model, learner.config).to(model.device) if method.auxiliary else None
+    torch.manual_seed(seed + 1)  # so that LoRA starts and drops out alike with or without VtT
+    learner.reset(prompts)
+    return auxiliary
+
+
+def run_episode(
+    method: "Method",
+    learner: "Learner",
+    dataset: episodes.Dataset,
+    index: int,
+    fit: Callable[..., int | None] = fit,  # the commands pass the same loop, made faster and watched
+) -> dict[str, Any]:
+    """Tune on episode `index`'s support images, and classify its queries. Returns the episode's record."""
+    config = learner.config
+    episode = episodes.sample(dataset.classes, config.ways, config.shots, config.queries, config.seed, index)
+    auxiliary = begin(method, learner, dataset.prompts(config.template, episode.classes), episode.seed)
+    rng = random.Random(episode.seed)
+    support = Support(learner, dataset.paths(episode.support), episode.support_labels, rng)
+    stop_step = fit(learner, auxiliary, support) if learner.parameters() else None
+
+    with torch.no_grad():
+        queries = learner.encode_queries(dataset.paths(episode.query))  # (queries, e)
+        labels = torch.tensor(episode.query_labels, device=queries.device)
+        scores = method.classifier(learner, auxiliary, support, queries)  # (queries, ways)
+        record = {
+            "episode": index,
+            "classes": episode.classes,
+            "support": episode.support,
+            "query": episode.query,
+            "predictions": [episode.classes[label] for label in finite(scores).argmax(1).tolist()],
+            "accuracy": accuracy(scores, labels),
+            "stop_step": stop_step,
+        }
+        measured = method.measure(learner, queries, labels) if method.measure else {}
+        if learner.parameters():  # did the fit work?
+            fitted = nearest_text(learner, auxiliary, support, learner.encode_queries(support.paths))
+            record["support_accuracy"] = accuracy(fitted, support.image_labels)
+    return record | measured
 
 
 # ---- A method has three parts: a learner, an auxiliary loss and a classifier ----
+
+
+class Learner:
+    """Owns what is tuned, and gives image and text features. This base tunes nothing: it is zero-shot."""
+
+    frozen_blocks = 0  # the lowest vision blocks, which run once per view and not once per step
+
+    def __init__(self, model: CLIP, config: Config, features: Callable[..., Tensor] | None = None) -> None:
+        self.model = model
+        self.config = config
+        self.features = features  # from (model, pixels), for a classifier that reads more than f
+        self.half = HALF_TYPES[config.precision]  # the 16-bit type that the towers compute in, if any
+        self.load_image: Callable[[Path, int], Image] = episodes.load_image
+        # One at a time, so that a cached feature does not depend on the episode that first needed it.
+        self.frozen_text = cache(lambda prompt: model.encode_text(model.tokenize([prompt])).layers)
+        self.frozen_image = cache(lambda path: self.encode_files([path]))
+
+    def parameters(self) -> list[nn.Parameter]:
+        return []
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        config = self.config
+        fused = self.model.device.type in ("cpu", "cuda")
+        return torch.optim.AdamW(self.parameters(), config.lr, weight_decay=config.weight_decay, fused=fused)
+
+    @torch.no_grad()
+    def reset(self, prompts: list[str]) -> None:
+        """Begin an episode with these classes."""
+        self.class_prompts = prompts
+        self.class_ids = self.model.tokenize(prompts)
+        self.class_layers = torch.cat([self.frozen_text(prompt) for prompt in prompts])  # (ways, l, e)
+
+    def encode_text(self) -> Features:
+        return Features(self.class_layers[:, -1], self.class_layers)
+
+    def encode_image(self, images: Tensor | Prefix, layers: bool = True) -> Features:
+        return self.model.encode_image(images, layers)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.model.device.type, self.half) if self.half else nullcontext()
+
+    def pixels(self, images: Sequence[Image]) -> Tensor:
+        return episodes.to_tensor(images, self.model.mean, self.model.std, self.model.device)
+
+    @torch.no_grad()
+    def encode_files(self, paths: Sequence[Path]) -> Tensor:
+        """f for one batch of images, as they are."""
+        pixels = self.pixels([self.load_image(path, self.model.image_size) for path in paths])
+        with self.autocast():
+            if self.features:
+                return self.features(self.model, pixels)
+            return self.encode_image(pixels, layers=False).final.float()
+
+    def encode_queries(self, paths: Sequence[Path]) -> Tensor:
+        if not self.parameters():  # nothing changes, so once per image serves the whole run
+            return torch.cat([self.frozen_image(path) for path in paths])
+        size = self.config.batch_size
+        return torch.cat([self.encode_files(paths[i : i + size]) for i in range(0, len(paths), size)])
 
 
 class LoRALearner(Learner):
@@ -123,25 +311,20 @@ class LoRALearner(Learner):
 
     def __init__(self, model: CLIP, config: Config) -> None:
         super().__init__(model, config)
-        if not len(model.vision.blocks):
-            raise ValueError(backbones.NOT_TUNABLE)
         self.frozen_blocks = len(model.vision.blocks)
-        for tower in ("vision", "text") if config.tune == "both" else (config.tune,):
+        towers = ["vision", "text"] if config.tune == "both" else [config.tune]
+        for tower in towers:
+            # A block that Eq. 3 has removed has no attention.
             blocks = [i for i, block in enumerate(getattr(model, tower).blocks) if hasattr(block, "attn")]
-            blocks = blocks[-config.lora_blocks :] if config.lora_blocks else blocks
+            if config.lora_blocks:
+                blocks = blocks[-config.lora_blocks :]
             names = [f"{tower}.blocks.{i}.attn.{layer}" for i in blocks for layer in "qkv"]
             lora.inject(model, names, config.rank, config.alpha, config.dropout)
             if tower == "vision":
-                self.frozen_blocks = blocks[0]  # those below never change, so they run once per view
+                self.frozen_blocks = blocks[0]
 
     def parameters(self) -> list[nn.Parameter]:
         return lora.parameters(self.model)
-
-    @released.unless_mixed_in
-    def optimizer(self) -> torch.optim.Optimizer:
-        config = self.config
-        fused = self.model.device.type in ("cpu", "cuda")
-        return torch.optim.AdamW(self.parameters(), config.lr, weight_decay=config.weight_decay, fused=fused)
 
     def reset(self, prompts: list[str]) -> None:
         lora.reset(self.model)
@@ -153,6 +336,41 @@ class LoRALearner(Learner):
         return self.model.encode_text(self.class_ids)
 
 
+class Support:
+    """An episode's support images. Their views are made when first used, which zero-shot never does."""
+
+    def __init__(self, learner: Learner, paths: list[Path], labels: list[int], rng: random.Random) -> None:
+        self.learner = learner
+        self.paths = paths
+        self.rng = rng
+        self.image_labels = torch.tensor(labels, device=learner.model.device)  # one per path
+        self.labels = self.image_labels.repeat_interleave(episodes.VIEWS)  # one per view
+
+    @cached_property
+    def views(self) -> Prefix:
+        """Five per image, already through the blocks that the learner leaves alone."""
+        images = (self.learner.load_image(path, self.learner.model.image_size) for path in self.paths)
+        parts = [self.through_frozen_blocks(episodes.views(image, self.rng)) for image in images]
+        return Prefix(torch.cat([x.hidden for x in parts]), torch.cat([x.layers for x in parts]))
+
+    @torch.no_grad()
+    def through_frozen_blocks(self, views: Sequence[Image]) -> Prefix:
+        learner = self.learner
+        with learner.autocast():
+            return learner.model.prefix(learner.pixels(views), learner.frozen_blocks)
+
+    def order(self) -> Tensor:
+        """Which views each step takes: (steps, b). They are reshuffled in every pass."""
+        config = self.learner.config
+        return episodes.batches(len(self.labels), config.batch_size, config.steps, self.rng)
+
+    def batches(self, skip: int = 0) -> Iterator[tuple[Prefix, Tensor]]:
+        """Views and labels for each step."""
+        hidden, layers = self.views  # first, since the views and the order draw from one generator
+        for rows in self.order()[skip:].to(self.labels.device):
+            yield Prefix(hidden[rows], layers[rows]), self.labels[rows]
+
+
 def vtt_loss(model: CLIP, config: Config, fusion: Callable[..., nn.Module] = vtt.Fusion) -> nn.Module:
     """A new VtT module for this model. Calling it gives L_VtT."""
 
@@ -161,20 +379,12 @@ def vtt_loss(model: CLIP, config: Config, fusion: Callable[..., nn.Module] = vtt
 
     absorb = vtt.absorbing_prompt(config.template, model.tokenize, model.text.words, encode)
     depth = min(len(model.vision.blocks), len(model.text.blocks))
-    scan = choose_backend(model.device, config.scan) if config.compile else config.scan  # not inside a graph
+    scan = choose_backend(model.device, config.scan)
     fuse = fusion(model.embed_dim, depth, scan) if config.fusion else None
     return vtt.VtT(fuse, absorb, model.embed_dim, model.text.words.embedding_dim)
 
 
-def logits(image: Tensor, text: Tensor) -> Tensor:
-    return F.normalize(image.float(), dim=-1) @ F.normalize(text.float(), dim=-1).T / TAU  # Eq. 1: (b, ways)
-
-
-def accuracy(scores: Tensor, labels: Tensor) -> float:
-    return 100 * int((scores.argmax(1) == labels).sum()) / len(labels)
-
-
-def nearest_text(learner: Learner, auxiliary: nn.Module | None, support: Any, queries: Tensor) -> Tensor:
+def nearest_text(learner: Learner, auxiliary: nn.Module | None, support: Support, queries: Tensor) -> Tensor:
     """Eq. 1 alone: the VtT module and the support are there for other classifiers."""
     return logits(queries, learner.encode_text().final)
 
@@ -184,7 +394,7 @@ class Method:
     name: str
     learner: Callable[[CLIP, Config], Learner]  # built once per run
     auxiliary: Callable[[CLIP, Config], nn.Module] | None = None  # built anew in every episode
-    classifier: Callable[[Learner, nn.Module | None, Any, Tensor], Tensor] = nearest_text
+    classifier: Callable[[Learner, nn.Module | None, Support, Tensor], Tensor] = nearest_text
     measure: Callable[[Learner, Tensor, Tensor], dict[str, Any]] | None = None  # more fields for the record
 
 
@@ -192,175 +402,87 @@ METHODS = {
     "vtt": Method("vtt", LoRALearner, vtt_loss),
     "lora": Method("lora", LoRALearner),
     "zeroshot": Method("zeroshot", Learner),
-    "probe": Method("probe", probing.ProbeLearner, None, probing.classify),  # not the paper's
 }
 
 
-# ---- Training ----
+# ---- Small helpers ----
 
 
-class Gradients(NamedTuple):
-    g_final: list[Tensor]  # one per parameter
-    loss_ce: Tensor
-    loss_vtt: Tensor | None = None
-    cosines: Tensor | None = None  # Eq. 16, one per tuned tensor
+def accuracy(scores: Tensor, labels: Tensor) -> float:
+    return 100 * int((scores.argmax(1) == labels).sum()) / len(labels)
 
 
-def gradients(
-    learner: Learner,
-    auxiliary: nn.Module | None,
-    batch: Support,
-    parameters: list[nn.Parameter],
-    half: torch.dtype | None = None,
-    scale: Tensor | float = 1.0,
-) -> Gradients:
-    """One step, up to the update, on a batch of views: augmented support images, past any frozen blocks.
-
-    `parameters` are LoRA's tensors, then the VtT module's. `auxiliary` is that module, or another loss.
-    `half` is the 16-bit type that the towers compute in, if any. `scale` is 1 except in float16.
-    """
-
-    def grad(loss: Tensor, tensors: list[nn.Parameter], retain_graph: bool = False) -> list[Any]:
-        # One scale on both losses changes no cosine and no projection.
-        found = torch.autograd.grad(scale * loss, tensors, retain_graph=retain_graph, allow_unused=True)
-        return [g if g is None else g.contiguous() for g in found]  # as a fused optimizer needs them
-
-    with torch.autocast(learner.model.device.type, half) if half else nullcontext():
-        image = learner.encode_image(batch.views, layers=auxiliary is not None)  # f^1 ... f^l, and f = f^l
-        text = learner.encode_text()  # t^1 ... t^l, and t = t^l, for each class
-        if auxiliary is not None:
-            true_class = text.layers[batch.labels]  # (b, l, e), like image.layers
-            # auxiliary(image.layers, true_class). The labels go only to a loss that asks for them, not VtT's.
-            loss_vtt = call_auxiliary(auxiliary, image.layers, true_class, batch.labels)  # Eq. 5-14
-    loss_ce = F.cross_entropy(logits(image.final, text.final), batch.labels)  # Eq. 1, 2
-    if auxiliary is None:  # plain LoRA, or Eq. 20 after the stop
-        return Gradients(grad(loss_ce, parameters), loss_ce.detach())
-
-    loss_comb = loss_ce + learner.config.beta * loss_vtt  # Eq. 15
-    if not learner.config.dgso:
-        return Gradients(grad(loss_comb, parameters), loss_ce.detach(), loss_vtt.detach())
-
-    tuned = tuned_tensors(learner)  # LoRA's A and B of each layer, which come first in `parameters`
-    g_ce = grad(loss_ce, tuned, retain_graph=True)
-    g_comb = grad(loss_comb, parameters)
-    g_final, cosines = dgso.project(g_ce, g_comb[: len(tuned)])  # Eq. 16, 17, for each tensor on its own
-    g_final += g_comb[len(tuned) :]  # L_ce does not reach the VtT module, so nothing there can conflict
-    return Gradients(g_final, loss_ce.detach(), loss_vtt.detach(), cosines)
+def finite(scores: Tensor) -> Tensor:
+    if not scores.isfinite().all():
+        raise FloatingPointError("the scores are not finite; check the weights, or if tuning, lower --lr")
+    return scores
 
 
-def fit(
-    learner: Learner,
-    auxiliary: nn.Module | None,
-    support: Support,
-    rng: random.Random,
-    on_step: Callable[[Step], None] | None = None,
-    new_stepper: Callable[..., Any] | None = None,
-    resume: Callable[..., tuple[int, int | None]] | None = None,
-) -> int | None:
-    """Tune the learner. Returns the last step that used the auxiliary loss, if the stop rule ended it.
-
-    `resume` is for --save: it loads a killed fit's state into the optimizer and the rest.
-    """
-    config, model, device = learner.config, learner.model, learner.model.device
-    optimizer = learner.optimizer()  # AdamW, above
-    if auxiliary is not None:
-        optimizer.add_param_group({"params": list(auxiliary.parameters()), "lr": config.fusion_lr})
-    # As in the authors' release, the cosine spans 8 times the steps taken, so the rates hardly fall.
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * config.steps, eta_min=1e-6)
-    if new_stepper:  # only for programs that bring a step of their own
-        stepper = new_stepper(gradients, learner, optimizer)
-        return released.fit_with_stepper(stepper, schedule, learner, auxiliary, support, rng, on_step)
-
-    updated = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    parameters = list(dict.fromkeys(tuned_tensors(learner) + updated))  # LoRA's, then the VtT module's
-    half = half_type(device, config.precision)  # None in float32
-    scaler = torch.amp.GradScaler(device.type, LOSS_SCALE, enabled=half == torch.float16)
-    compute = compiled(gradients, device) if config.compile else gradients
-    rule = dgso.StopRule(config.window)
-    # Each image has five fixed views, each with its label. Batches go through them, reshuffled in every pass.
-    batches = episodes.batches(len(support.labels), config.batch_size, config.steps, rng).to(device)
-    step, stop_step = resume(parameters, optimizer, schedule, scaler, rule) if resume else (0, None)
-    losses = []  # only to notice divergence
-
-    model.train()
-    keep_freed_memory(device)  # this and the fast layers are for speed; in float32 they change no value
-    with torch.enable_grad(), swap_in_fast_layers(model, config):
-        while step < config.steps:
-            batch = support.take(batches[step])
-            active = auxiliary if stop_step is None else None  # Eq. 20: after the stop, L_ce alone
-            scale = scaler.scale(torch.ones((), device=device))  # 1, or float16's loss scale
-            g_final, loss_ce, loss_vtt, cosines = compute(learner, active, batch, parameters, half, scale)
-            for parameter, gradient in zip(parameters, g_final, strict=True):
-                parameter.grad = gradient
-            scaler.step(optimizer)  # divides the scale out, then optimizer.step() unless float16 overflowed
-            scaler.update()
-            optimizer.zero_grad()
-            if overflowed(scaler, scale):
-                continue  # nothing was updated: take the batch again, at half the scale
-            step += 1
-            schedule.step()
-            # Eq. 18, 19: stop once C, the mean cosine, is negative on average over the last `window` steps.
-            if config.stop and cosines is not None and rule.observe(cosines.mean()):
-                stop_step = step
-
-            losses.append(loss_ce if loss_vtt is None else loss_ce + loss_vtt)
-            if step % CHECK_EVERY == 0 or step == config.steps:
-                check_finite(losses, step)
-                losses.clear()
-            if on_step:
-                on_step(Step(step, loss_ce, loss_vtt, cosines))
-    model.eval()
-    return stop_step
+def grad(loss: Tensor, tensors: list[nn.Parameter], retain_graph: bool = False) -> list[Any]:
+    """None for a tensor that `loss` does not depend on. The optimizer then leaves it alone."""
+    found = torch.autograd.grad(loss, tensors, retain_graph=retain_graph, allow_unused=True)
+    return [g if g is None else g.contiguous() for g in found]  # fused AdamW misreads any other layout
 
 
-def begin(method: Method, learner: Learner, prompts: list[str], seed: int) -> nn.Module | None:
-    """Reset the learner for these classes, and return a new auxiliary loss."""
-    torch.manual_seed(seed)
-    auxiliary = None
-    if method.auxiliary:  # `reuse` moves it to the device
-        auxiliary = reuse(method.auxiliary(learner.model, learner.config), learner, method.name)
-    torch.manual_seed(seed + 1)  # so that LoRA starts and drops out alike with or without an auxiliary loss
-    learner.reset(prompts)
-    return auxiliary
+def auxiliary_loss(auxiliary: nn.Module, image: Tensor, text: Tensor, labels: Tensor) -> Tensor:
+    if "labels" in inspect.signature(auxiliary.forward).parameters:  # VtT does not ask for them; yours may
+        return auxiliary(image, text, labels=labels)
+    return auxiliary(image, text)
 
 
-def draw(dataset: datasets.Dataset, config: Config, index: int) -> episodes.Episode:
-    return episodes.sample(dataset.classes, config.ways, config.shots, config.queries, config.seed, index)
+def overflowed(scaler: torch.amp.GradScaler, scale: Tensor) -> bool:
+    """Whether `scaler` has just skipped an update that was computed at `scale`, and halved its own."""
+    if not scaler.is_enabled():
+        return False
+    if scaler.get_scale() < 2**-12:
+        raise FloatingPointError(
+            "the gradients are not finite in float16 at any scale; lower --lr, or pass --precision float32"
+        )
+    return scaler.get_scale() < float(scale)
 
 
-def run_episode(
-    method: Method,
-    learner: Learner,
-    dataset: datasets.Dataset,
-    index: int,
-    on_step: Callable[[Step], None] | None = None,
-) -> results.Record:
-    """Tune on episode `index`'s support images, and classify its queries."""
-    start = time.perf_counter()
-    episode = draw(dataset, learner.config, index)
-    prompts = dataset.prompts(learner.config.template, episode.classes)
-    auxiliary = begin(method, learner, prompts, episode.seed)
-    rng = random.Random(episode.seed)
-    support = Support.from_files(learner, dataset.paths(episode.support), episode.support_labels, rng)
-    stop_step = fit(learner, auxiliary, support, rng, on_step) if learner.parameters() else None
-    with torch.no_grad():
-        queries = learner.encode_queries(dataset.paths(episode.query))
-        scores = method.classifier(learner, auxiliary, support, queries)  # (queries, ways)
-        labels = torch.tensor(episode.query_labels, device=queries.device)
-        measured = method.measure(learner, queries, labels) if method.measure else {}
-        if learner.parameters():  # did the fit work?
-            fitted = logits(learner.encode_queries(support.paths), learner.encode_text().final)
-            measured = {"support_accuracy": accuracy(fitted, support.image_labels)} | measured
-    return runner.record(index, episode, scores, accuracy(scores, labels), stop_step, start) | measured
+# ---- Commands. These add harness/: downloads, checks, result files, resuming, speed and several GPUs ----
 
 
-# ---- Commands ----
+def recipe(preset: str = "paper", **flags: Any) -> dict[str, Any]:
+    """The rates for the data, under the preset, under `flags`."""
+    from harness import settings
+
+    rates = MEDICAL if settings.is_medical(flags.get("data", Config.data)) else {}
+    return rates | PRESETS[preset] | flags
+
+
+def configure(preset: str = "paper", **flags: Any) -> Config:
+    """A `Config` from the recipe, checked as the command line is."""
+    from harness import settings
+
+    return settings.checked(Config(**recipe(preset, **flags)))
+
+
+def find_method(name: str) -> Method:
+    """One of METHODS, or the probe, which is not the paper's."""
+    from harness import probing
+
+    def probe_learner(model: CLIP, config: Config) -> Learner:
+        return Learner(model, config, probing.paged_parts())
+
+    if name == "probe":
+        return Method(name, probe_learner, None, probing.classify)
+    return METHODS[name]
 
 
 def run(config: Config, method: Method | None = None) -> dict[str, Any]:
     """Run the episodes that the results folder lacks, and return the summary. `method` replaces --method."""
-    with hardware.own_random_state_and_gradients(config.device):
-        return runner.run(config, method or METHODS[config.method], draw, run_episode)
+    from harness import runner, settings
+    from harness.hardware.speed import FastFit
+
+    config = settings.checked(config)
+    method = method or find_method(config.method)
+    fast_fit = FastFit(fit, gradients)
+    with runner.start(config, method) as job:
+        for index in job.pending():
+            job.record(run_episode(method, job.learner, job.dataset, index, job.watched(fast_fit)))
+        return job.summary()
 
 
 def save(
@@ -371,32 +493,31 @@ def save(
     overwrite: bool = False,
     method: Method | None = None,
 ) -> dict[str, Any]:
-    """No episodes: fit on all of the images, write the classifier, and return the figures that it printed."""
-    method = method or METHODS[config.method]
-    if method.classifier not in (nearest_text, probing.classify):
-        raise ValueError(f"predict.py classifies by Eq. 1 or the probe, so {method.name} cannot be saved")
-    with hardware.own_random_state_and_gradients(config.device):
-        return Job(config, method, folder, val, merge, overwrite).run(begin, fit)
+    """Not the paper's: fit on all of the images, write a classifier, and return the report's figures."""
+    from own_images import fitting
+
+    return fitting.save(config, method, folder, val, merge, overwrite)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Flags(Config):
-    save: str | None = flag(
-        None, "no episodes: fit on all the images and write the classifier here", path=True
-    )
-    val: str | None = flag(None, "with --save: held-out class folders, scored before and after", path=True)
+    save: str | None = flag(None, "no episodes: fit on all the images and write the classifier here")
+    val: str | None = flag(None, "with --save: held-out class folders, scored before and after")
     merge: bool = flag(False, "with --save: also write one merged checkpoint")
     overwrite: bool = flag(False, "with --save: replace a classifier that is there")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    from harness import cli, results, team
+
     flags = cli.parse(Flags, list(PRESETS), __doc__, argv)
-    with cli.plain_errors("interrupted") if "save" in flags else cli.plain_errors(), join():
-        if options := save_options(flags):
+    with cli.plain_errors(), team.join():
+        if options := cli.take_save_options(flags):
             save(configure(**flags), **options)
         else:
             cli.answer(results.headline(run(configure(**flags))))
 
 
 if __name__ == "__main__":
+    sys.modules["train"] = sys.modules[__name__]  # so that own_images/ imports this module, not a second one
     main()

@@ -20,18 +20,19 @@ from plumbing.hub import HubFile
 
 MERGES = Path(__file__).with_name("clip_merges.txt.gz")
 OPEN_CLIP = "open_clip_model.safetensors"
-# A tensor that only this family has: its loader, from (weights, activation, merges).
+# A tensor that only this family has: its loader, from (weights, activation, the tokenizer's file).
 FAMILIES: dict[str, Callable[[Path, str | None, Path], clip.CLIP]] = {
+    "vision_model.head.probe": siglip2.load,
     "visual.trunk.attn_pool.latent": pe_core.load,
     "visual.attnpool.c_proj.weight": resnet.load,
 }
+OUR_LOADERS = (clip.load, *FAMILIES.values())  # a loader that a user adds checks its own files
 PREFIXED = re.compile(
     r"(.+\.)(visual\.(conv1\.weight|trunk\.pos_embed)|vision_model\.post_layernorm\.weight)"
 )
 CLASSIFIERS = {"adapter_model.safetensors": "adapter_config.json", "probe.safetensors": "probe.json"}
 ROUNDING = 0.005  # of a mean or deviation that is given to two places
 RESNETS = ("clip-rn50", "clip-rn101")
-NOT_TUNABLE = "a ResNet has no attention blocks to tune: pass --method zeroshot, or choose a ViT"
 
 
 class Pretrained(NamedTuple):
@@ -139,8 +140,8 @@ def plain_config_errors(folder: Path) -> Iterator[None]:
 
 def unusual_statistics(weights: Path, tolerance: float) -> tuple[Any, ...] | None:
     """The mean and deviation that the files beside `weights` state, if they are not the family's."""
-    halves = is_siglip(weights) or has_tensor(weights, "visual.trunk.attn_pool.latent")
-    family = siglip2.SigLIP2 if halves else clip.CLIP
+    families: dict[Any, type[clip.CLIP]] = {siglip2.load: siglip2.SigLIP2, pe_core.load: pe_core.PECore}
+    family = families.get(find_loader(weights), clip.CLIP)
     with plain_config_errors(weights.parent):
         mean, std = config.statistics(weights.parent, family)
     gap = max(abs(a - b) for a, b in zip(mean + std, family.mean + family.std, strict=True))
@@ -176,12 +177,9 @@ def has_tensor(weights: Path, key: str) -> bool:
         return False  # clip.load says what is wrong with it
 
 
-def is_siglip(weights: Path) -> bool:
-    return has_tensor(weights, "vision_model.head.probe")
-
-
 def find_loader(weights: Path) -> Callable[[Path, str | None, Path], clip.CLIP]:
-    return next((load for key, load in FAMILIES.items() if has_tensor(weights, key)), clip.load)
+    """Of several that fit, the last to be added."""
+    return next((load for key, load in reversed(FAMILIES.items()) if has_tensor(weights, key)), clip.load)
 
 
 def check_layout(weights: Path) -> None:
@@ -207,10 +205,8 @@ def build(model: str, activation: str | None = None) -> clip.CLIP:
     named = MODELS.get(model)
     weights = fetch(model, named.weights) if named else local_weights(model)
     activation = activation or (named.activation if named else None)
-    if is_siglip(weights):
-        tokenizer = fetch(model, named.tokenizer) if named and named.tokenizer else None
-        return siglip2.load(weights, activation, tokenizer)
-    return find_loader(weights)(weights, activation, MERGES)
+    tokenizer = fetch(model, named.tokenizer) if named and named.tokenizer else MERGES
+    return find_loader(weights)(weights, activation, tokenizer)
 
 
 def load(model: str, activation: str | None = None) -> clip.CLIP:
@@ -219,7 +215,7 @@ def load(model: str, activation: str | None = None) -> clip.CLIP:
             say(f"--model {model} is the published model; for the folder here, pass ./{model}")
         return build(model, activation)
     weights = local_weights(model)
-    if find_loader(weights) not in (clip.load, pe_core.load, resnet.load):  # another reads its own files
+    if find_loader(weights) not in OUR_LOADERS:
         return build(model, activation)
     check_layout(weights)
     with plain_config_errors(weights.parent):

@@ -13,6 +13,7 @@ from backbones import siglip2
 from plumbing.files import write_json
 
 NO_LAYOUT = "--merge writes CLIP's ViTs and SigLIP 2; transformers has no such class for this backbone"
+THEIR_CLASSES = {clip.CLIP: ("clip", "CLIPModel"), siglip2.SigLIP2: ("siglip", "SiglipModel")}
 
 
 def their_name(name: str) -> str:
@@ -39,7 +40,7 @@ def their_weights(model: clip.CLIP) -> dict[str, Tensor]:
 
 
 def their_config(model: clip.CLIP) -> dict[str, Any]:
-    if type(model) not in (clip.CLIP, siglip2.SigLIP2):
+    if type(model) not in THEIR_CLASSES:
         raise ValueError(NO_LAYOUT)
     vision, text = (
         {
@@ -56,9 +57,10 @@ def their_config(model: clip.CLIP) -> dict[str, Any]:
     text |= {"vocab_size": len(model.text.words.weight), "max_position_embeddings": len(model.text.positions)}
     if isinstance(model, siglip2.SigLIP2):
         text |= {"projection_size": model.embed_dim, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
-        family: dict[str, Any] = {"model_type": "siglip", "architectures": ["SiglipModel"]}
-    else:
-        family = {"model_type": "clip", "architectures": ["CLIPModel"], "projection_dim": model.embed_dim}
+    kind, their_class = THEIR_CLASSES[type(model)]
+    family: dict[str, Any] = {"model_type": kind, "architectures": [their_class]}
+    if kind == "clip":
+        family["projection_dim"] = model.embed_dim
     return family | {"vision_config": vision, "text_config": text}
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import clip
 
+NO_BLOCKS = "a ResNet has no attention blocks to tune or read: pass --method zeroshot, or choose a ViT"
 NAMES = [  # ours, theirs
     *((ours, theirs) for ours, theirs, _ in clip.NAMES if ours != "text.positions"),
     ("vision.positions", "visual.attnpool.positional_embedding"),
@@ -40,7 +41,8 @@ class Bottleneck(nn.Module):
 class VisionTower(nn.Module):
     def __init__(self, width: int, depths: list[int], length: int, embed_dim: int) -> None:
         super().__init__()
-        self.image_size, self.blocks, half = 32 * math.isqrt(length - 1), nn.ModuleList(), width // 2
+        self.image_size = 32 * math.isqrt(length - 1)
+        half = width // 2
         self.conv1, self.bn1 = nn.Conv2d(3, half, 3, 2, 1, bias=False), nn.BatchNorm2d(half)
         self.conv2, self.bn2 = nn.Conv2d(half, half, 3, 1, 1, bias=False), nn.BatchNorm2d(half)
         self.conv3, self.bn3 = nn.Conv2d(half, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width)
@@ -53,6 +55,11 @@ class VisionTower(nn.Module):
         self.positions = nn.Parameter(torch.zeros(length, top))
         self.attn = clip.Attention(clip.Shape(top, 1, top // 64, 0, ""))
         self.attn.out = nn.Linear(top, embed_dim)
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        """LoRA, the probe and the attention maps all begin by asking for these."""
+        raise ValueError(NO_BLOCKS)
 
     def forward(self, x: Tensor) -> Tensor:
         for conv, norm in ((self.conv1, self.bn1), (self.conv2, self.bn2), (self.conv3, self.bn3)):
@@ -67,7 +74,8 @@ class VisionTower(nn.Module):
 
 class ResNetCLIP(clip.CLIP):
     def prefix(self, images: Tensor, depth: int = 0) -> clip.Prefix:
-        feature = self.vision(images)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # so that float32 is float32
+            feature = self.vision(images)
         return clip.Prefix(feature, feature)
 
     def encode_image(self, images: Tensor | clip.Prefix, layers: bool = True) -> clip.Features:

@@ -110,9 +110,10 @@ class Tokenizer:
 
 
 def load(path: str | Path, activation: str | None = None, tokenizer: Path | None = None) -> clip.CLIP:
-    """A frozen SigLIP 2 from a file or folder. `tokenizer` defaults to the one beside the weights."""
+    """A frozen SigLIP 2 from a file or folder. Unless given, its tokenizer is the one beside the weights."""
     file = clip.find_weights(path)
-    tokenizer = tokenizer or file.parent / "tokenizer.json"
+    if tokenizer is None or tokenizer.suffix == ".gz":  # CLIP's, which every loader is offered
+        tokenizer = file.parent / "tokenizer.json"
     if not tokenizer.is_file():
         raise FileNotFoundError(f"SigLIP 2 needs its tokenizer.json beside the weights, in {file.parent}")
     state = clip.rename(clip.read_weights(file), NAMES)

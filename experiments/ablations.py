@@ -19,14 +19,15 @@ from torch import Tensor, nn
 
 import train
 import vtt
-from clip import CLIP, Features
+from clip import CLIP, Features, Prefix
 from episodes import VIEWS
 from experiments import compare
 from experiments.command import command
 from experiments.fusions import BOTH, TEXT, VISION, Mean, Released, Remixed, Rescanned
 from experiments.prompts import name_span
 from harness import cli, results
-from harness.cli import flag
+from harness.settings import checked
+from train import flag
 
 Auxiliary = Callable[[CLIP, train.Config], nn.Module]
 
@@ -76,9 +77,10 @@ class Appending(vtt.VtT):
         return self.absorb(self.join(torch.cat([A, names[:, 0]], 1)))
 
 
-def class_absorbed(learner: train.Learner, module: Any, support: Any) -> Tensor:
+def class_absorbed(learner: train.Learner, module: Any, support: train.Support) -> Tensor:
     """(ways, e) unit vectors. A' needs a label, so a class's is the mean over its support's plain views."""
-    views, labels = support.take(torch.arange(0, len(support.labels), VIEWS))
+    views = Prefix(*(x[::VIEWS].contiguous() for x in support.views))
+    labels = support.image_labels
     text = learner.encode_text()
     with learner.autocast():
         image = learner.encode_image(views, layers=True)
@@ -87,7 +89,7 @@ def class_absorbed(learner: train.Learner, module: Any, support: Any) -> Tensor:
 
 
 def nearest_absorbed(
-    text_weight: float, learner: train.Learner, module: Any, support: Any, queries: Tensor
+    text_weight: float, learner: train.Learner, module: Any, support: train.Support, queries: Tensor
 ) -> Tensor:
     """Table 5 (a, b)."""
     text = F.normalize(learner.encode_text().final.float(), dim=1)
@@ -148,7 +150,7 @@ def runs(
     if not numbers:
         raise ValueError(f"--values must read like {usual}, not {values!r}")
     changes: Any = [{field: x, "out": config.out and str(Path(config.out, f"{field}-{x}"))} for x in numbers]
-    return [(replace(config, **change), train.METHODS["vtt"]) for change in changes]
+    return [(checked(replace(config, **change)), train.METHODS["vtt"]) for change in changes]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

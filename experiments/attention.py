@@ -22,16 +22,14 @@ from clip import ACTIVATIONS, CLIP
 from experiments import figures
 from experiments.text_layers import without
 from harness import cli, datasets, hardware
-from harness.saved import adapter
-from predict import find_images
+from own_images import adapter
+from own_images.inputs import find_images
 
 MAX_IMAGES = 24
 
 
 def grad_cam(model: CLIP, image: Image, prompt: str) -> dict[str, Any]:
     """The cosine, and its map over the patches as they enter the last attention that reads them."""
-    if not len(model.vision.blocks):
-        raise ValueError("attention maps need a ViT, not a ResNet")
     seen = []
 
     def watch(layer: object, args: object, tokens: Tensor) -> Tensor:
@@ -92,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise ValueError(f"--classes needs one name, or one for each of the {len(files)} images")
         cards = [adapter.read_card(Path(folder)) for folder in (*args.adapter, args.baseline) if folder]
         card = cards[0] if cards else None
-        config = train.Config(template=args.template or (card.template if card else train.Config.template))
+        config = train.configure(template=args.template or (card.template if card else train.Config.template))
         known = datasets.layouts.EUROSAT if any(map(is_eurosat, files)) and not args.classes else {}
         known = known | (card.classes if card else {})  # as in training
         words = [known.get(label) or datasets.readable(label) for label in labels]

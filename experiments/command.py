@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import train
 from clip import CLIP
-from harness import cli, datasets, hardware
+from harness import cli, datasets, hardware, settings
 from harness.runner import load_model
 from harness.team import join
 
@@ -18,11 +18,11 @@ def command(kind: type[C], description: str, argv: Sequence[str] | None, **defau
     """Yield the flags as a `kind`, with train.py's presets, plain errors and sharing under torchrun."""
     with cli.plain_errors(), join():
         flags = defaults | cli.parse(kind, list(train.PRESETS), description, argv, defaults)
-        yield kind(**train.recipe(**flags))
+        yield settings.checked(kind(**train.recipe(**flags)))
 
 
-def load(config: train.Config) -> tuple[datasets.Dataset, CLIP]:
-    """The data and the model, for a figure that needs no run."""
+def load(config: C) -> tuple[C, datasets.Dataset, CLIP]:
+    """For a figure that needs no run: `config` with its precision settled, the data and the model."""
     device = hardware.find_device(config.device)
     dataset = datasets.named_by(config)
-    return dataset, load_model(config, dataset, device)
+    return hardware.settled(config, device), dataset, load_model(config, dataset, device)

@@ -8,6 +8,7 @@ It takes train.py's flags. If --out is a run's folder, the settings are that run
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -17,9 +18,12 @@ from clip import read_json
 from experiments import figures
 from experiments.command import command, load
 from harness import cli, results, runner
-from harness.cli import flag
 from harness.datasets import Dataset
+from harness.hardware.speed import FastFit
 from harness.progress import Progress
+from harness.settings import checked
+from harness.steps import History
+from train import flag
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +43,7 @@ def stored_config(folder: Path, given: dict[str, Any]) -> Config:
     flags = {key: x for key, x in flags.items() if x is not None}
     flags["method"] = str(flags.get("method")).removesuffix("+measures")  # a sweep's run trains alike
     flags |= {key: x for key, x in (sources or {}).items() if key in results.SOURCES}
-    if flags.get("method") not in train.METHODS:
+    if flags.get("method") not in (*train.METHODS, "probe"):
         raise ValueError(
             f"{folder} is a run of {flags.get('method')}, and only train.py's methods can be replayed"
         )
@@ -49,7 +53,7 @@ def stored_config(folder: Path, given: dict[str, Any]) -> Config:
         raise ValueError(
             f"{folder} has the setting {min(unknown)}, which train.py lacks, so it cannot be replayed"
         )
-    return Config(**flags | {key: x for key, x in given.items() if key != "preset"})
+    return checked(Config(**flags | {key: x for key, x in given.items() if key != "preset"}))
 
 
 def check_replay(folder: Path, config: Config, dataset: Dataset) -> Dataset:
@@ -62,8 +66,8 @@ def check_replay(folder: Path, config: Config, dataset: Dataset) -> Dataset:
     return dataset
 
 
-def curves(steps: list[train.Step], window: int) -> dict[str, list[float]]:
-    found = runner.curves(steps)
+def curves(history: History, window: int) -> dict[str, list[float]]:
+    found = history.curves()
     c = found["c"]
     windowed = [fmean(c[max(0, end - window) : end]) for end in range(1, len(c) + 1)]  # Eq. 19
     return found | {"c_windowed": windowed}
@@ -98,19 +102,24 @@ def main(argv: Sequence[str] | None = None) -> None:
             config = stored_config(folder, cli.parse(Config, list(train.PRESETS), __doc__, argv))
         if config.method in ("zeroshot", "probe"):
             raise ValueError(f"--method {config.method} takes no steps to plot")
-        figure, method, steps = figures.new(6.4, 6), train.METHODS[config.method], list[train.Step]()
-        dataset, model = load(config)
+        figure = figures.new(6.4, 6)
+        method = train.METHODS[config.method]
+        history = History(config.steps)
+        config, dataset, model = load(config)
         dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
         dataset = check_replay(folder, config, dataset) if replay else dataset
         with Progress(1, config, [], model.device) as progress:
 
-            def watch(step: train.Step) -> None:
-                steps.append(step)
-                progress.step(step.number)
+            def watch(number: int, step: train.Step) -> None:
+                history.add(number, step)
+                progress.step(number)
 
-            record = train.run_episode(method, method.learner(model, config), dataset, config.index, watch)
+            fit = partial(FastFit(train.fit, train.gradients), on_step=watch)
+            record = train.run_episode(
+                method, runner.new_learner(method, model, config), dataset, config.index, fit
+            )
         numbers = {key: record[key] for key in ("episode", "classes", "accuracy", "stop_step")}
-        numbers |= {"window": config.window, **curves(steps, config.window)}
+        numbers |= {"window": config.window, **curves(history, config.window)}
         draw(figure, numbers)
         figure.suptitle(f"{figures.title(config, config.method)}: episode {config.index}")
         cli.answer(f"accuracy {record['accuracy']:.2f}%; L_VtT stopped at step: {record['stop_step']}")

@@ -23,7 +23,8 @@ from experiments import compare, grid
 from experiments.command import command, load
 from harness import cli, probing
 from harness.datasets import Dataset
-from harness.saved import kept_probe, report
+from harness.runner import new_learner
+from own_images import kept_probe, report
 from plumbing.console import table
 
 
@@ -61,8 +62,9 @@ def coverage(learner: train.Learner, dataset: Dataset, draws: int = 200) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command(train.Config, __doc__, argv, method="probe") as config:
-        dataset, model = load(config)
-        learner, runs = probing.ProbeLearner(model, config), []
+        config, dataset, model = load(config)
+        learner = new_learner(train.find_method("probe"), model, config)
+        runs = []
         paths = dataset.for_episodes(config.ways, 1 + config.queries).labelled()[0]
         start = time.perf_counter()
         for path in paths:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def run(config: Config) -> tuple[Path, list[results.Record]]:
-    summary = train.run(config, measured(altered(train.METHODS[config.method], config)))
+    summary = train.run(config, measured(altered(train.METHODS[config.method])))
     records = results.read_records(folder := Path(summary["folder"]))
     for index in range(config.episodes):
         if (
@@ -131,7 +131,7 @@ def draw(axes: "Axes", numbers: dict[str, Any]) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     with command(Config, __doc__, argv, method="zeroshot") as config:
         if config.remove or config.emphasize:  # one row of Table 1 or 9: there is no full encoder to plot
-            summary = train.run(config, altered(train.METHODS[config.method], config))
+            summary = train.run(config, altered(train.METHODS[config.method]))
             return cli.answer(results.headline(summary))
         figure = figures.new(6.4, 3.6)
         folder, records = run(config)

@@ -19,7 +19,7 @@ from experiments import text_layers
 from experiments.command import command
 from experiments.prompts import name_span
 from harness import cli, results
-from harness.cli import flag
+from train import flag
 
 TOKENS, DEPTH = 2, 9
 RECIPE = {"lr": 0.0035, "weight_decay": 5e-4}
@@ -88,7 +88,7 @@ METHODS = {"maple": train.Method("maple", MaPLe), "vtt": train.Method("maple+vtt
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command(Config, __doc__, argv, **RECIPE) as config:
-        cli.answer(results.headline(train.run(config, text_layers.altered(METHODS[config.method], config))))
+        cli.answer(results.headline(train.run(config, text_layers.altered(METHODS[config.method]))))
 
 
 if __name__ == "__main__":

@@ -55,7 +55,8 @@ def shares(model: CLIP, template: str, prompts: list[str]) -> dict[str, list[flo
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command(train.Config, __doc__, argv) as config:
-        figure, (dataset, model) = figures.new(6.4, 3.6), load(config)
+        figure = figures.new(6.4, 3.6)
+        _, dataset, model = load(config)
         prompts = dataset.prompts(config.template, dataset.classes)
         numbers, axes = shares(model, config.template, prompts), figure.subplots()
         blocks = range(1, len(model.text.blocks) + 1)

@@ -6,7 +6,6 @@
 It takes train.py's flags. --out holds three ordinary runs: frozen, lora and vtt.
 """
 
-import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,12 +17,13 @@ from torch import Tensor
 
 import probe
 import train
+from clip import CLIP
 from experiments import ablations, compare, figures, frozen, paper
 from experiments.command import command
 from experiments.grid import estimate
 from harness import cli, hardware, probing, results
-from harness.cli import flag
 from plumbing.console import table
+from train import flag
 
 PROTOCOL = {"data": "eurosat", "shots": 1, "queries": 100, "episodes": 12, "curves": True}
 ROWS = {  # the run, and its field
@@ -46,19 +46,22 @@ class Config(train.Config):
 class Watched(train.LoRALearner):
     """Tunes as LoRALearner does. Its one pass over the queries also keeps the probe's parts."""
 
-    def support(self, paths: Sequence[Path], labels: Sequence[int], rng: random.Random) -> train.Support:
-        self.parts: list[Tensor] = []  # of the images encoded in this episode, in batches
-        self.support_paths, self.found = paths, dict[str, Any]()
-        self.support_labels = torch.tensor(labels, device=self.model.device)
-        return super().support(paths, labels, rng)
+    def __init__(self, model: CLIP, config: train.Config) -> None:
+        super().__init__(model, config)
+        self.features = self.keep_parts
 
-    def encode_files(self, paths: Sequence[Path]) -> Tensor:
-        with self.autocast():
-            self.parts.append(probing.encode(self.model, self.pixels(list(map(self.image_loader, paths)))))
-        return self.parts[-1][:, -1, : self.model.embed_dim]  # the final feature, at length 1
+    def reset(self, prompts: list[str]) -> None:
+        super().reset(prompts)
+        self.parts: list[Tensor] = []  # of the images encoded in this episode, in batches
+        self.found: dict[str, Any] = {}
+
+    def keep_parts(self, model: CLIP, pixels: Tensor) -> Tensor:
+        self.parts.append(probing.encode(model, pixels))
+        return self.parts[-1][:, -1, : model.embed_dim]  # the final feature, at length 1
 
 
 def classify(learner: Any, module: Any, support: Any, queries: Tensor) -> Tensor:
+    learner.support = support
     if module is not None:
         A_prime = ablations.class_absorbed(learner, module, support)
         others = ~torch.eye(len(A_prime), dtype=torch.bool, device=A_prime.device)
@@ -68,9 +71,9 @@ def classify(learner: Any, module: Any, support: Any, queries: Tensor) -> Tensor
 
 def measure(learner: Any, queries: Tensor, labels: Tensor) -> dict[str, Any]:
     text = learner.encode_text().final
-    learner.encode_queries(learner.support_paths)
+    learner.encode_queries(learner.support.paths)
     x = torch.cat(learner.parts)  # the queries, then the support
-    fitted = probe.fit(x[len(queries) :], learner.support_labels, text)
+    fitted = probe.fit(x[len(queries) :], learner.support.image_labels, text)
     both = [probe.scores(fitted, x), probe.prior(x, fitted.text)]
     # Equal weight: each of the two has the same spread over the classes, on the support images.
     scaled = [one / one[len(queries) :].std(1).mean() for one in both]
@@ -83,7 +86,7 @@ def measure_zero_shot(learner: Any, queries: Tensor, labels: Tensor) -> dict[str
 
 
 METHODS = {
-    "frozen": replace(train.METHODS["probe"], measure=measure_zero_shot),
+    "frozen": replace(train.find_method("probe"), measure=measure_zero_shot),
     "lora": train.Method("lora", Watched, None, classify, measure),
     "vtt": train.Method("vtt", Watched, train.vtt_loss, classify, measure),
 }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import train
 from clip import CLIP, Features
-from harness.cli import flag
+from train import flag
 
 GAMMA = 0.2
 
@@ -23,7 +23,6 @@ class Config(train.Config):
     emphasize: int | None = flag(None, "train and classify with this text block mixed in (Eq. 4)", least=1)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if self.remove and self.emphasize:
             raise ValueError("--remove and --emphasize are alternatives: pass one")
 
@@ -51,10 +50,10 @@ def emphasized(text: Features, block: int) -> Tensor:
     )
 
 
-def altered(method: train.Method, config: Config) -> train.Method:
-    """`method` with --remove or --emphasize in force from its first step."""
+def altered(method: train.Method) -> train.Method:
+    """`method` with its config's --remove or --emphasize in force from its first step."""
 
-    def build(model: CLIP, _: train.Config) -> train.Learner:
+    def build(model: CLIP, config: Any) -> train.Learner:
         check_block(model, config.remove or config.emphasize or 1)
         if config.remove:
             model.text.blocks[config.remove - 1] = nn.Identity()

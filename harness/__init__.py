@@ -1,1 +1,1 @@
-"""What surrounds the method: flags, data sets, the episode runner, precision, result and adapter files."""
+"""Around a run of episodes: flags, data sets, result files, workers and speed. It holds no training."""

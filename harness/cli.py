@@ -1,69 +1,18 @@
-"""A dataclass as a command line: its fields are the flags, checked the same way from Python."""
+"""The command line: a dataclass's fields as flags, a command's answer, and its errors."""
 
 import argparse
-import math
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import Field, field, fields
-from operator import ge, gt, le, lt
+from dataclasses import fields
 from os.path import expanduser
-from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any
 
 import torch
 
+from harness.settings import rules_of, type_of
 from harness.team import TEAM
-
-T = TypeVar("T")
-BOUNDS = [("least", "at least", ge), ("most", "at most", le), ("above", "above", gt), ("below", "below", lt)]
-
-
-def flag(default: T, help: str, **rules: Any) -> T:
-    """A field with its help. `rules`: `path`, `choices`, and those of BOUNDS."""
-    return field(default=default, metadata={"help": help, **rules})
-
-
-def type_of(item: Field[Any]) -> Any:
-    return (get_args(item.type) or [item.type])[0]  # of `int | None`, int
-
-
-def plain(value: Any, item: Field[Any]) -> Any:
-    """A setting as the flag would give it: a Python caller may pass a NumPy number, a Path or "2e-4"."""
-    kind, rules = type_of(item), item.metadata
-    if isinstance(value, os.PathLike):
-        here = os.path.isdir(value) and len(Path(value).parts) == 1  # so Path("clip") is no published model
-        value = os.path.join(".", value) if here else os.fspath(value)
-    if hasattr(value, "item"):
-        value = value.item()
-    if kind is bool and isinstance(value, str):
-        raise ValueError(value)
-    if rules.keys() & {"least", "above"} and kind in (int, float) and not isinstance(value, int):
-        value = float(value)
-        if kind is int and not value.is_integer():
-            raise ValueError(value)
-        return kind(value)
-    return expanduser(value) if rules.get("path") else value
-
-
-def check(config: Any) -> None:
-    for item in fields(config):
-        value, rules, name = getattr(config, item.name), item.metadata, item.name.replace("_", "-")
-        if value is None:
-            continue
-        try:
-            value = plain(value, item) if "help" in rules else value
-        except (TypeError, ValueError, RuntimeError):
-            raise ValueError(f"--{name} must be of type {type_of(item).__name__}, not {value!r}") from None
-        object.__setattr__(config, item.name, value)  # it is frozen
-        if "choices" in rules and value not in rules["choices"]:
-            raise ValueError(f"--{name} must be one of {', '.join(rules['choices'])}, not {value}")
-        if value == "" or (isinstance(value, float) and not math.isfinite(value)):
-            raise ValueError(f"--{name} cannot be {value!r}")
-        for rule, words, holds in BOUNDS:
-            if rule in rules and not holds(value, rules[rule]):
-                raise ValueError(f"--{name} must be {words} {rules[rule]:,}, not {value}")
+from plumbing.console import say
 
 
 def new_parser(description: str | None, **options: Any) -> argparse.ArgumentParser:
@@ -96,14 +45,31 @@ def parse(
     parser = new_parser(description, argument_default=argparse.SUPPRESS)
     parser.add_argument("--preset", choices=presets, help=f"other flags override it (default: {presets[0]})")
     for item in fields(config):
-        name, choices = "--" + item.name.replace("_", "-"), item.metadata.get("choices")
+        name, rules = "--" + item.name.replace("_", "-"), rules_of(item)
         default = (defaults or {}).get(item.name, item.default)
-        text = item.metadata["help"] + ("" if default is None else f" (default: {default})")
+        text = rules["help"] + (f": {', '.join(rules['names'])}" if "names" in rules else "")
+        text += "" if default is None else f" (default: {default})"
         if item.type is bool:
             parser.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
         else:
-            parser.add_argument(name, type=type_of(item), choices=choices, help=text)
+            parser.add_argument(name, type=type_of(item), choices=rules.get("choices"), help=text)
     return vars(parser.parse_args(argv))
+
+
+def take_save_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """Take `train.save`'s arguments out of the command's flags. Empty without --save."""
+    options: dict[str, Any] = {
+        name: flags.pop(name) for name in ("save", "val", "merge", "overwrite") if name in flags
+    }
+    if "save" not in options:
+        if options:
+            raise ValueError(f"--{next(iter(options))} needs --save")
+        return {}
+    if "" in options.values():
+        raise ValueError("--save and --val cannot be ''")
+    if unused := [f"--{name}" for name in ("ways", "shots", "queries", "episodes", "out") if name in flags]:
+        say(f"--save fits on all of the images, so it ignores {', '.join(unused)}")
+    return {"folder": options.pop("save"), **options}
 
 
 def answer(text: str) -> None:

@@ -1,60 +1,47 @@
-"""A run of episodes: resumed, shared among workers, read ahead and recorded."""
+"""What surrounds a run's loop over episodes: resuming, workers, reading ahead, progress and records."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 import backbones
+import episodes
 from clip import CLIP
-from episodes import Episode
 from harness import datasets, hardware, results
-from harness.datasets import copies
-from harness.hardware.finite import finite
+from harness.datasets import copies, images
 from harness.progress import Progress
 from harness.results import Record
+from harness.steps import History
 from harness.team import TEAM
 from plumbing.console import say
 from plumbing.files import locked
 
-
-def record(
-    index: int, episode: Episode, scores: Tensor, accuracy: float, stop: int | None, start: float
-) -> Record:
-    finite(scores, f"episode {index}'s scores")
-    return {
-        "episode": index,
-        "classes": episode.classes,
-        "support": episode.support,
-        "query": episode.query,
-        "predictions": [episode.classes[label] for label in scores.argmax(1).tolist()],
-        "accuracy": accuracy,
-        "stop_step": stop,
-        "seconds": round(time.perf_counter() - start, 3),
-    }
+if TYPE_CHECKING:
+    from train import Config
 
 
-def load_model(config: Any, dataset: datasets.Dataset, device: torch.device) -> CLIP:
+def load_model(config: "Config", dataset: datasets.Dataset, device: torch.device) -> CLIP:
     model = backbones.load(config.model, config.activation).to(device)
     dataset.check_prompts(config.template, model.tokenize)
     return model
 
 
-def curves(steps: list[Any]) -> dict[str, list[float]]:
-    """From `train.Step`s, one value per step. All but loss_ce end with L_VtT."""
-    cosines = [step.cosines for step in steps if step.cosines is not None]
-    return {
-        "loss_ce": [float(step.loss_ce) for step in steps],
-        "loss_vtt": [float(step.loss_vtt) for step in steps if step.loss_vtt is not None],
-        "c": [float(x.mean()) for x in cosines],
-        "share_projected": [float((x < 0).float().mean()) for x in cosines],
-    }
+def new_learner(method: Any, model: CLIP, config: "Config") -> Any:
+    """Unless it has a way of its own to read images, it gets one that knows boxes and arrays too."""
+    learner = method.learner(model, config)
+    if learner.load_image is episodes.load_image:
+        learner.load_image = images.Loader()
+    return learner
+
+
+def draw(dataset: datasets.Dataset, config: "Config", index: int) -> episodes.Episode:
+    return episodes.sample(dataset.classes, config.ways, config.shots, config.queries, config.seed, index)
 
 
 def identify(flags: dict[str, Any], dataset: datasets.Dataset) -> dict[str, Any]:
@@ -68,65 +55,91 @@ def identify(flags: dict[str, Any], dataset: datasets.Dataset) -> dict[str, Any]
     return identities[0]
 
 
-def describe(config: Any, method: str) -> str:
+def describe(config: "Config", method: str) -> str:
     steps = 0 if {config.method, method} & {"zeroshot", "probe"} else config.steps
     counts = {"way": config.ways, "shot": config.shots, "step": steps, "episode": config.episodes}
     sizes = ", ".join(f"{count:,} {word}{'s' * (count != 1)}" for word, count in counts.items())
     return f"{method} with {config.model}: {sizes}"
 
 
-def run(config: Any, method: Any, draw: Callable[..., Episode], run_episode: Callable[..., Record]) -> Record:
-    """The arguments are train.py's. Returns the summary."""
-    team = TEAM.get()
-    device = hardware.find_device(config.device, team.local_rank)
-    say(describe(config, method.name))
-    scan = hardware.find_scan(device, config.scan)
-    precision = hardware.find_precision(device, config.precision)
-    with ExitStack() as stack:
+class Run:
+    """One process's part in a run. `stack` closes what it opens."""
+
+    def __init__(self, config: "Config", method: Any, stack: ExitStack) -> None:
+        team = TEAM.get()
+        self.device = hardware.find_device(config.device, team.local_rank)
+        say(describe(config, method.name))
+        self.scan = hardware.find_scan(self.device, config.scan)
+        self.config = hardware.settled(config, self.device)
+        self.stack = stack
         with team.leader_first():  # so that one worker downloads, and makes the folder
             dataset = datasets.named_by(config).for_episodes(config.ways, config.shots + config.queries)
             flags = asdict(config) | {"method": method.name}
             identity = identify(flags, dataset)
             if team.rank == 0:
                 stack.enter_context(locked(results.locate(flags, identity)[1]))
-            store = results.Results(flags, identity, team, precision=precision)
-            where = hardware.describe(device, config.precision)
-            say(f"running on {where}; scan backend: {scan}; results: {store.folder}")
+            store = results.Results(flags, identity, team, precision=self.config.precision)
+            where = hardware.describe(self.device, self.config.precision)
+            say(f"running on {where}; scan backend: {self.scan}; results: {store.folder}")
             store.say_if_stored()
             if not store.records:
                 dataset.check_fingerprinted()
                 if config.method != "zeroshot" and not dataset.benchmark and dataset.root != datasets.DEMO:
                     copies.note_in_episodes(dataset, map(partial(draw, dataset, config), store.share))
-            if pending := store.pending():
-                model = load_model(config, dataset, device)
+            if store.pending():
+                self.learner = new_learner(method, load_model(config, dataset, self.device), self.config)
+        self.dataset = dataset
+        self.store = store
 
-        if pending:
-            learner = method.learner(model, config)
-            loader = learner.image_loader  # a learner's own may be a plain function
-            reads_ahead = learner.parameters() and hasattr(loader, "prefetch")  # untuned, files are read once
-            stack.callback(getattr(loader, "cancel", list))
-            with Progress(len(store.share), config, store.accuracies(store.share), device) as progress:
-                if not learner.parameters():
-                    progress.share_encoded = config.ways * config.queries / dataset.size
-                for index, following in zip_longest(pending, pending[1:]):
-                    if following is not None and reads_ahead:
-                        ahead = draw(dataset, config, following)
-                        loader.prefetch(dataset.paths(ahead.support + ahead.query))
-                    record_one(partial(run_episode, method, learner, dataset, index), store, progress)
-        return store.summarise(device, scan, precision, data=dataset.describe())
+    def pending(self) -> Iterator[int]:
+        """The episodes that this process is to run. While one trains, the next one's images are read."""
+        if not (indices := self.store.pending()):
+            return
+        config, store, loader = self.config, self.store, self.learner.load_image
+        progress = Progress(len(store.share), config, store.accuracies(store.share), self.device)
+        self.progress = self.stack.enter_context(progress)
+        tunes = bool(self.learner.parameters())  # if not, each file is read only once
+        if not tunes:
+            progress.share_encoded = config.ways * config.queries / self.dataset.size
+        if reads_ahead := tunes and isinstance(loader, images.Loader):
+            self.stack.callback(loader.cancel)
+        for index, following in zip_longest(indices, indices[1:]):
+            if reads_ahead and following is not None:
+                ahead = draw(self.dataset, config, following)
+                loader.prefetch(
+                    self.dataset.paths(ahead.support + ahead.query), self.learner.model.image_size
+                )
+            self.began = time.perf_counter()
+            self.history = History(config.steps)
+            yield index
+
+    def watched(self, fit: Callable[..., int | None]) -> Callable[..., int | None]:
+        def on_step(number: int, step: Any) -> None:
+            self.history.add(number, step)
+            self.progress.step(number)
+
+        return partial(fit, on_step=on_step)
+
+    def record(self, record: Record) -> None:
+        record["seconds"] = round(time.perf_counter() - self.began, 3)
+        if self.config.curves and self.history.steps:
+            record["curves"] = self.history.curves()
+        self.store.append(record)
+        self.progress.episode(record["accuracy"])
+
+    def summary(self) -> dict[str, Any]:
+        return self.store.summarise(
+            self.device, self.scan, self.config.precision, data=self.dataset.describe()
+        )
 
 
-def record_one(run_episode: Callable[..., Record], store: results.Results, progress: Progress) -> None:
-    steps = []
-
-    def on_step(step: Any) -> None:
-        steps.append(step)
-        progress.step(step.number)
-
-    try:
-        done = run_episode(on_step)
-    except ValueError as error:  # such as a broken image, which a later message may need to name
-        (store.folder / results.STOPPED).write_text(str(error), "utf-8", "backslashreplace")
-        raise
-    store.append(done | {"curves": curves(steps)} if store.config["curves"] and steps else done)
-    progress.episode(done["accuracy"])
+@contextmanager
+def start(config: "Config", method: Any) -> Iterator[Run]:
+    with ExitStack() as stack:
+        stack.enter_context(hardware.own_random_state_and_gradients(config.device))
+        run = Run(config, method, stack)
+        try:
+            yield run
+        except ValueError as error:  # such as a broken image, which a later message may need to name
+            (run.store.folder / results.STOPPED).write_text(str(error), "utf-8", "backslashreplace")
+            raise

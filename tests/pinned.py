@@ -1,4 +1,4 @@
-"""A tiny CLIP with the same bytes everywhere, so that files stored with it can be opened as users open them."""
+"""A tiny CLIP with the same bytes everywhere, so that files stored with it open as users' files do."""
 
 import json
 

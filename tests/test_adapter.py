@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from harness.learner import StreamedSupport
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -21,8 +22,7 @@ import predict
 import train
 from conftest import ROOT, argv, examples, make_images, make_transformers_clip, refusal
 from harness.datasets import DEMO
-from harness.learner import StreamedSupport
-from harness.saved import adapter
+from own_images import adapter
 from test_train import setup
 
 CLOSE = {"atol": 1e-4, "rtol": 0}
@@ -154,7 +154,7 @@ def test_streamed_views_are_the_held_ones(flags):
 
 
 def test_a_large_set_is_streamed_and_learnt(job, monkeypatch, capsys):
-    monkeypatch.setattr("harness.saved.fit.HELD", 6)
+    monkeypatch.setattr("own_images.fitting.HELD", 6)
     monkeypatch.delattr(train.Learner, "support")
     train.main(argv(job | {"steps": 30}))
     assert capsys.readouterr().out.endswith("100.00% of 7\n")
@@ -168,7 +168,7 @@ def test_an_adapter_is_replaced_only_when_asked_and_never_in_part(job, monkeypat
     (job["save"] / "labels.csv").touch()
     assert "holds labels.csv" in refusal(train.main, again)
     (job["save"] / "labels.csv").unlink()
-    for target in ("harness.saved.adapter.save", "pathlib.Path.replace"):
+    for target in ("own_images.adapter.save", "pathlib.Path.replace"):
         with monkeypatch.context() as patch:
             real = Path.replace
 

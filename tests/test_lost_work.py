@@ -14,7 +14,7 @@ import predict
 import train
 from conftest import COLOURS, argv, make_images, make_transformers_clip, refusal
 from harness import datasets, results
-from harness.saved import adapter, checkpoint
+from own_images import adapter, checkpoint
 from plumbing.files import locked
 from test_adapter import job as job
 
@@ -73,8 +73,8 @@ def test_a_fit_needs_no_file_once_it_has_begun(job, tmp_path, monkeypatch, at_st
         shutil.copytree(job["model"], tmp_path / "model"),
     )
     make_transformers_clip(tmp_path / "other", seed=1)
-    monkeypatch.setattr("harness.saved.fit.HELD", 2)
-    monkeypatch.setattr("harness.saved.fit.USUAL_SIZE", 32)
+    monkeypatch.setattr("own_images.fitting.HELD", 2)
+    monkeypatch.setattr("own_images.fitting.USUAL_SIZE", 32)
     load, decoded = episodes.load_image, []
     monkeypatch.setattr(episodes, "load_image", lambda *args: decoded.append(1) or load(*args))
     at_step(1, lambda: [shutil.rmtree(folder) for folder in (val, job["data"])])

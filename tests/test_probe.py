@@ -27,7 +27,7 @@ from conftest import ROOT, argv, make_images, refusal
 from experiments import demo, frozen
 from harness import datasets, probing, results
 from harness.datasets import DEMO, copies
-from harness.saved import kept_probe, report
+from own_images import kept_probe, report
 
 
 def test_a_case_worked_by_hand():

@@ -14,7 +14,7 @@ import predict
 import train
 from conftest import ROOT
 from harness import datasets, results
-from harness.saved import adapter
+from own_images import adapter
 
 RELEASED = ROOT / "tests/released"
 LATEST = RELEASED / "1265d15"  # written with pinned.py's model

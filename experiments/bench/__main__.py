@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import torch
 
 from experiments import bench
-from experiments.bench import growth, precision, scan, step
+from experiments.bench import first_run, growth, precision, scan, step
 from harness import cli, hardware, results
 
 
@@ -17,7 +17,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=cli.count, default=5, help="timings of each contender (default: 5)")
     parser.add_argument("--compile", action="store_true", help="step: add the compiled step; growth: use it")
     parser.add_argument("--precision", choices=hardware.PRECISIONS, default="auto", help="for step")
-    parser.add_argument("--against", metavar="COMMIT", help="step: also time this commit of the clone")
     args = parser.parse_args(argv)
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts CPU memory is talkative
@@ -34,14 +33,16 @@ def main(argv: Sequence[str] | None = None) -> None:
                 step.flops(models, args.batch_size)
             if args.what == "operators":
                 step.count_operators(models[0])
+            if args.what == "gpu":
+                first_run.default_command(models[0], device)
+                first_run.attention(device, args.batch_size)
             if args.what in ("scan", "gpu"):  # compiling the loop is too slow for the short tour
                 scan.compare(device, args.rounds, compile_loop=args.what == "scan")
             if args.what == "gpu":
                 models, args.compile = models[:1], True
             if args.what in ("step", "gpu"):
                 for model in models:
-                    options = args.compile, args.precision, args.against
-                    step.compare(model, device, args.batch_size, args.rounds, *options)
+                    step.compare(model, device, args.batch_size, args.rounds, args.compile, args.precision)
             if args.what == "precision":
                 precision.compare(models[0], device, args.batch_size)
             if args.what in ("growth", "gpu"):

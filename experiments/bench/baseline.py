@@ -26,7 +26,11 @@ class Baseline:
 
         self.config, self.device, ours = learner.config, learner.model.device, adapters(learner.model)
         config, targets = self.config, [their_name(name) for name in ours]
-        self.model: Any = transformers.AutoModel.from_pretrained(config.model, attn_implementation="sdpa")
+        self.model: Any = transformers.AutoModel.from_pretrained(
+            config.model,
+            attn_implementation="sdpa",
+            use_kernels=False,  # which it would download
+        )
         options = {"r": config.rank, "lora_alpha": config.alpha, "lora_dropout": config.dropout}
         peft.get_peft_model(self.model, peft.LoraConfig(**options, use_rslora=True, target_modules=targets))
         self.model.to(self.device).train()
@@ -44,7 +48,7 @@ class Baseline:
             self.class_layers = self.text_layers(learner.model.tokenize(prompts))
         groups: Any = [{"params": self.tuned}, {"params": self.module.parameters(), "lr": config.fusion_lr}]
         self.optimizer = torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay)
-        self.half = train.half_type(self.device, config.precision)
+        self.half = learner.half
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.half == torch.float16)
 
     def image_layers(self, pixels: Tensor) -> Tensor:
@@ -69,7 +73,7 @@ class Baseline:
 
     def gradients(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, list[Tensor], list[Tensor]]:
         """L_ce, L_VtT, and G_ce and G_comb for LoRA's tensors. G_comb stays in every `.grad`."""
-        with train.autocast(self.device, self.config.precision):
+        with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
             layers = self.image_layers(pixels)
             loss_vtt = self.module(layers, self.class_layers[labels])
         loss_ce = F.cross_entropy(train.logits(layers[:, -1], self.class_layers[:, -1]), labels)

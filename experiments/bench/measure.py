@@ -23,8 +23,6 @@ def clock(device: torch.device) -> float:
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     """The most that `work`'s tensors hold at once, beyond what was there before."""
-    if hasattr(work, "peak_bytes"):  # it runs in another process
-        return work.peak_bytes()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -2,7 +2,6 @@
 
 import random
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import backbones
 import train
-from harness import datasets, hardware
+from harness import datasets, hardware, runner
 from harness.cli import answer
 from harness.hardware.layers import swap_in_fast_layers
 from plumbing.console import table
@@ -54,19 +53,22 @@ def both(model: str, device: torch.device, batch_size: int) -> list[Outcome]:
         model=model, shots=1, steps=WARM_UP, batch_size=batch_size, dropout=0, stop=False, precision="float32"
     )
     dataset, rng = datasets.load("demo"), random.Random(0)
-    episode = train.draw(dataset, config, 0)
+    episode = runner.draw(dataset, config, 0)
     learner = train.LoRALearner(backbones.load(model).to(device), config)
     prompts = dataset.prompts(config.template, episode.classes)
     module = train.begin(train.METHODS["vtt"], learner, prompts, episode.seed)
     assert module is not None
-    support = learner.support(dataset.paths(episode.support), episode.support_labels, rng)
-    train.fit(learner, module, support, rng)
+    support = train.Support(learner, dataset.paths(episode.support), episode.support_labels, rng)
+    train.fit(learner, module, support)
 
-    batch = support.take(torch.randperm(len(support.labels))[:batch_size])
-    parameters, outcomes = [*learner.parameters(), *module.parameters()], []
-    for precision, half in (("float32", None), ("bfloat16", torch.bfloat16)):
-        with products(device), swap_in_fast_layers(learner.model, replace(config, precision=precision)):
-            g, *losses, cosines = cast(Any, train.gradients(learner, module, batch, parameters, half))
+    batch = next(support.batches())
+    theta, phi = learner.parameters(), list(module.parameters())
+    outcomes = []
+    for half in (None, torch.bfloat16):
+        learner.half = half
+        with products(device), swap_in_fast_layers(learner.model, half):
+            g, step = train.gradients(learner, module, batch, theta, phi, torch.ones((), device=device))
+        *losses, cosines = cast(Any, step)
         flat = [x.flatten() for x in g]
         outcomes.append(
             Outcome(losses, cosines, torch.cat(flat[: len(cosines)]), torch.cat(flat[len(cosines) :]))

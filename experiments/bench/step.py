@@ -2,7 +2,7 @@
 
 import copy
 import random
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,17 +19,16 @@ import lora
 import ssm_scan
 import train
 import vtt
-from clip import CLIP
+from clip import CLIP, Prefix
 from experiments.bench import scan
 from experiments.bench.baseline import Baseline
-from experiments.bench.commit import Commit
 from experiments.bench.measure import agree, clock, race
 from experiments.bench.models import write_random
 from experiments.bench.precision import products
 from harness import hardware
 from harness.cli import answer
-from harness.hardware.compiling import compiled
 from harness.hardware.layers import swap_in_fast_layers
+from harness.hardware.speed import FastFit, compiled
 from plumbing.console import table
 
 PROMPTS = [f"a photo of a {name}." for name in ("forest", "river", "highway", "pasture", "lake")]
@@ -43,12 +42,22 @@ def load(path: str, device: torch.device, repeat: int) -> CLIP:
     return model
 
 
+class Views(train.Support):
+    """A support whose views are given."""
+
+    def __init__(self, learner: train.Learner, views: Prefix, labels: Tensor) -> None:
+        super().__init__(learner, [], [], random.Random(0))
+        self.views = views
+        self.labels = labels
+
+
 class Case:
     """A learner in mid-episode, a VtT module and one batch."""
 
     def __init__(self, model: str, device: torch.device, repeat: int = 1, **flags: Any) -> None:
         torch.manual_seed(0)
         config = train.Config(model=model, stop=False, **flags)  # so that every step has L_VtT
+        config = hardware.settled(config, device)
         self.learner = learner = train.LoRALearner(load(model, device, repeat), config)
         self.module = cast(vtt.VtT, train.vtt_loss(learner.model, config).to(device))
         learner.reset(PROMPTS)
@@ -58,17 +67,18 @@ class Case:
         self.pixels = torch.randn(config.batch_size, 3, size, size, device=device)
         self.labels = torch.arange(config.batch_size, device=device) % len(PROMPTS)
         with learner.autocast():
-            self.batch = train.Support(learner.model.prefix(self.pixels), self.labels)
+            self.batch = learner.model.prefix(self.pixels), self.labels
 
     def gradients(self, with_vtt: bool = True, compile: bool = False, scale: float = 1) -> list[Tensor]:
         """L_ce, then with the VtT module L_VtT and the cosines, then the gradients that the update takes."""
         device, module = self.labels.device, self.module if with_vtt else None
-        parameters = self.learner.parameters() + (list(self.module.parameters()) if with_vtt else [])
+        phi = list(self.module.parameters()) if with_vtt else []
         compute = compiled(train.gradients, device) if compile else train.gradients
-        half = train.half_type(device, self.learner.config.precision)
         factor = torch.tensor(float(scale), device=device)
-        with swap_in_fast_layers(self.learner.model, replace(self.learner.config, compile=compile)):
-            g_final, *values = compute(self.learner, module, self.batch, parameters, half, factor)
+        with nullcontext() if compile else swap_in_fast_layers(self.learner.model, self.learner.half):
+            g_final, values = compute(
+                self.learner, module, self.batch, self.learner.parameters(), phi, factor
+            )
         return [x.clone() for x in values if x is not None] + [g / scale for g in g_final if g is not None]
 
 
@@ -91,12 +101,12 @@ class Operators(TorchDispatchMode):
 
 def operators(case: Case, fast: bool) -> Operators:
     """Of a step with L_VtT, on a CPU with the layers that a GPU gets. The scan is the plain loop."""
-    swapped = swap_in_fast_layers(case.learner.model, case.learner.config, for_cpu=False)
-    parameters = [*case.learner.parameters(), *case.module.parameters()]
+    swapped = swap_in_fast_layers(case.learner.model, case.learner.half, for_cpu=False)
+    theta, phi = case.learner.parameters(), list(case.module.parameters())
     with products(case.labels.device), swapped if fast else nullcontext():
         for _ in range(2):  # the first step casts the frozen weights
             with Operators() as counted:
-                train.gradients(case.learner, case.module, case.batch, parameters, torch.bfloat16)
+                train.gradients(case.learner, case.module, case.batch, theta, phi, torch.ones(()))
     return counted
 
 
@@ -119,7 +129,7 @@ def count_operators(name: str) -> None:
     with TemporaryDirectory() as folder:
         path = write_random(name, Path(folder), depth=1)
         case = Case(path, torch.device("cpu"), repeat=12, batch_size=1, precision="bfloat16")
-    found = {"plain layers": operators(case, fast=False), "as train.fit runs it": operators(case, fast=True)}
+    found = {"plain layers": operators(case, fast=False), "as a run has them": operators(case, fast=True)}
     inputs, dy = scan.draw((1, 24, 8, 4), torch.device("cpu"))
     with Operators() as loop:  # which on a GPU is a few kernels
         scan.passes(ssm_scan.scan_loop, inputs, dy, times=2)
@@ -151,12 +161,11 @@ def compare(
     rounds: int,
     compile: bool,
     precision: str = "auto",
-    against: str | None = None,
 ) -> None:
     answer(f"\nA step with L_VtT, {name}'s shape, batch {batch_size}, {hardware.describe(device, precision)}")
     each = 50 if device.type == "cuda" else 1
     new_case = partial(Case, device=device, precision=precision)
-    with TemporaryDirectory() as folder, ExitStack() as stack:
+    with TemporaryDirectory() as folder:
         path = write_random(name, Path(folder, "full"))
         check(new_case(path, batch_size=5, dropout=0.0), compile=False)
         if compile:  # two blocks a tower, since compiling twelve a second time takes minutes
@@ -172,11 +181,10 @@ def compare(
         for on in [False, True] if compile else [False]:
             learner = copy.copy(case.learner)
             learner.config = replace(learner.config, compile=on)
-            fit: Any = partial(train.fit, learner, case.module, case.batch, random.Random(0))
+            fit = partial(
+                FastFit(train.fit, train.gradients), learner, case.module, Views(learner, *case.batch)
+            )
             contenders["ours, --compile" if on else "ours"] = fit
-        if against:
-            other = Commit(against, Path(folder, "commit"), path, str(device), batch_size, each)
-            contenders[f"commit {against}"] = stack.enter_context(other)
         weights = sum(p.nbytes for p in case.learner.model.parameters())
         answer(f"Peaks leave out the weights, {weights / 1e6:,.0f} MB.")
         start = clock(device)

@@ -5,13 +5,14 @@ import json
 import random
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+import episodes
 from episodes import SUFFIXES, entries, read_folders
 from harness.datasets import folders, images, layouts
 from harness.datasets.layouts import Benchmark
@@ -97,27 +98,17 @@ NAMES = [*BENCHMARKS, *MEMBERS, "demo"]
 
 
 @dataclass(frozen=True)
-class Dataset:
-    root: Path
-    classes: dict[str, list[str]]  # class: its images, relative to root
-    names: dict[str, str]  # class: the words for it in a prompt
+class Dataset(episodes.Dataset):
+    """With what a command needs: drawing from it, checking it and describing it."""
+
     benchmark: str | None = field(default=None, compare=False)
 
     @property
     def size(self) -> int:
         return sum(map(len, self.classes.values()))
 
-    def prompt(self, name: str, template: str) -> str:
-        return template.replace("{}", self.names[name])
-
-    def prompts(self, template: str, classes: Iterable[str]) -> list[str]:
-        return [self.prompt(name, template) for name in classes]
-
-    def paths(self, files: Iterable[str]) -> list[Path]:
-        return [self.root / file for file in files]
-
     def check_prompts(self, template: str, tokenize: Callable[[list[str]], Tensor]) -> None:
-        check_prompts({name: self.prompt(name, template) for name in self.classes}, tokenize)
+        check_prompts(dict(zip(self.classes, self.prompts(template, self.classes), strict=True)), tokenize)
 
     def labelled(self) -> tuple[list[Path], list[int]]:
         """Every image, and the index of its class."""

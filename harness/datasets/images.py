@@ -6,7 +6,6 @@ of the array, as a square grey image.
 
 import math
 import re
-import tempfile
 from collections import ChainMap
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -45,12 +44,12 @@ def load(path: Path, size: int) -> Image.Image:
 class Loader:
     """`load`, which can read the next episode's files in the background while this one trains."""
 
-    def __init__(self, size: int) -> None:
-        self.size, self.ahead = size, ChainMap[Path, Future[Image.Image]]()
+    def __init__(self) -> None:
+        self.ahead = ChainMap[Path, Future[Image.Image]]()
 
-    def prefetch(self, paths: Sequence[Path]) -> None:
+    def prefetch(self, paths: Sequence[Path], size: int) -> None:
         pool = ThreadPoolExecutor(2)
-        futures = {path: pool.submit(load, path, self.size) for path in paths}
+        futures = {path: pool.submit(load, path, size) for path in paths}
         self.ahead = ChainMap(futures, self.ahead.maps[0])  # two episodes' worth, never more
         pool.shutdown(wait=False)
 
@@ -60,28 +59,5 @@ class Loader:
             for future in futures.values():
                 future.cancel()
 
-    def __call__(self, path: Path) -> Image.Image:
-        return self.ahead[path].result() if path in self.ahead else load(path, self.size)
-
-
-class Store:
-    """`load` that decodes a file once, and keeps its pixels in a temporary file: 150 kB at size 224."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self.offsets = size, dict[Path, int]()
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the store)
-
-    def __call__(self, path: Path) -> Image.Image:
-        if path not in self.offsets:
-            pixels = load(path, self.size).tobytes()
-            offset = self.file.seek(0, 2)
-            try:
-                self.file.write(pixels)
-                self.file.flush()
-            except OSError as error:
-                raise OSError(
-                    f"no room for the images in {tempfile.gettempdir()}; set TMPDIR: {error}"
-                ) from None
-            self.offsets[path] = offset
-        self.file.seek(self.offsets[path])
-        return Image.frombytes("RGB", (self.size, self.size), self.file.read(3 * self.size**2))
+    def __call__(self, path: Path, size: int) -> Image.Image:
+        return self.ahead[path].result() if path in self.ahead else load(path, size)

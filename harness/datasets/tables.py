@@ -1,24 +1,14 @@
-"""Label and name files as spreadsheets save them and people type them, and a CSV for a spreadsheet."""
+"""Label and name files as spreadsheets save them and people type them."""
 
 import csv
 import io
 import re
-import sys
 import unicodedata
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator
 from pathlib import Path
-
-from plumbing.files import atomic
 
 # Another first line that names no class is more likely a typo than a header.
 HEADING = re.compile(r"(folder|class|label|dir|directory)([ _]?name)?", re.IGNORECASE)
-# What a spreadsheet would run, or turn into a number, a date or a truth value. A plain whole number survives.
-MONTH = "jan|feb|march|mar|april|apr|may|june|jun|july|jul|aug|sept|sep|oct|nov|dec"
-NOT_TEXT = re.compile(
-    rf"\s*[=+\-@'\t\r].*|true|false|(?!(0|[1-9]\d{{0,10}})$)(?=.*\d)({MONTH}|[\d\s.,:/%$()e+-])+",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 def read_rows(file: Path, landmarks: Collection[str]) -> Iterator[tuple[int, list[str]]]:
@@ -132,26 +122,3 @@ def read_class_list(file: Path, classes: list[str]) -> set[str]:
     if not chosen:
         raise ValueError(f"{file} names no class: put one on each line")
     return chosen
-
-
-def as_text(cell: str) -> str:
-    """With an apostrophe in front where a spreadsheet would not keep the cell as it is."""
-    cell = cell.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
-    return f"'{cell}" if NOT_TEXT.fullmatch(cell) else cell
-
-
-@contextmanager
-def write_rows(file: str | None) -> Iterator[Callable[..., object]]:
-    """Yield a function that writes a row: to standard output, or to a file that appears once it is whole."""
-    with ExitStack() as stack:
-        stream = sys.stdout
-        if file is None and isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", newline="")
-        if file is not None:
-            if (target := Path(file).resolve()).exists() and not target.is_file():
-                raise ValueError(f"--out {file} is not a plain file")
-            stream = stack.enter_context(
-                stack.enter_context(atomic(target)).open("w", encoding="utf-8", newline="")
-            )
-        writer = csv.writer(stream)
-        yield lambda *cells: writer.writerow(as_text(x) if isinstance(x, str) else x for x in cells)

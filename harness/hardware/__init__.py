@@ -4,6 +4,8 @@ import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,6 +13,7 @@ from plumbing.console import say
 from ssm_scan import choose_backend, triton_error
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+C = TypeVar("C")
 
 
 def gpu_advice() -> str:
@@ -33,6 +36,8 @@ def find_device(name: str, local_rank: int | None = None) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
         if name == "cpu" and (advice := gpu_advice()):
             say(f"warning: running on the CPU. {advice}")
+        if name == "cpu" and torch.backends.mps.is_available():
+            say("running on the CPU. To try this Mac's GPU, on which we have never run, pass --device mps")
     try:
         device = torch.device(name)
         if device == torch.device("cuda") and local_rank is not None:
@@ -64,15 +69,10 @@ def find_precision(device: torch.device, precision: str = "auto") -> str:
     return "bfloat16" if device.type == "cpu" and has_bfloat16() else "float32"
 
 
-def half_type(device: torch.device, precision: str | None = None) -> torch.dtype | None:
-    """The type that the towers compute in, or None for float32. With no `precision`, only a GPU has one."""
-    precision = precision or ("auto" if device.type == "cuda" else "float32")
-    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(find_precision(device, precision))
-
-
-def autocast(device: torch.device, precision: str | None = None) -> torch.autocast:
-    half = half_type(device, precision)
-    return torch.autocast("cpu" if device.type == "meta" else device.type, half, enabled=half is not None)
+def settled(config: C, device: torch.device) -> C:
+    """A `train.Config` whose precision is no longer "auto"."""
+    given: Any = config
+    return replace(given, precision=find_precision(device, given.precision))
 
 
 def describe(device: torch.device, precision: str) -> str:

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clip import CLIP, Attention
-from harness.hardware import half_type
 from lora import LoRA
 
 
@@ -100,9 +99,8 @@ def can_join(attn: Attention) -> bool:
 
 
 @contextmanager
-def swap_in_fast_layers(model: CLIP, config: Any, for_cpu: bool = True) -> Iterator[None]:
+def swap_in_fast_layers(model: CLIP, half: torch.dtype | None, for_cpu: bool = True) -> Iterator[None]:
     """Inside the block, `model`'s layers compute by the functions above. Afterwards they are as before."""
-    half = half_type(model.device, config.precision)
     on_cpu = for_cpu and model.device.type == "cpu"
     with ExitStack() as undo:
 
@@ -111,7 +109,7 @@ def swap_in_fast_layers(model: CLIP, config: Any, for_cpu: bool = True) -> Itera
                 setattr(layer, method, partial(function, layer, *args))
                 undo.callback(delattr, layer, method)
 
-        for layer in () if config.compile else model.modules():  # the compiler makes its own
+        for layer in model.modules():
             if on_cpu and isinstance(layer, LoRA) and type(layer.dropout) is nn.Dropout:
                 swap(layer.dropout, "forward", bulk_dropout)
             if half and is_frozen_linear(layer):

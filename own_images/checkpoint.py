@@ -13,9 +13,9 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from dgso import StopRule
-from harness.learner import Step
 from plumbing.console import say
 from plumbing.files import atomic
+from train import Step
 
 EVERY = 60  # seconds
 
@@ -42,15 +42,15 @@ class Checkpoint:
 
     def resume(
         self, parameters: list[Tensor], optimizer: Any, schedule: Any, scaler: Any, rule: StopRule
-    ) -> tuple[int, int | None]:
-        """For `train.fit`: bring its parts up to date. Returns the steps done, and the stop step."""
+    ) -> int:
+        """For `train.fit`: bring its parts up to date. Returns the steps done."""
         self.optimizer, self.scaler, self.saved = optimizer, scaler, time.monotonic()
         self.live |= {f"parameter.{i}": p for i, p in enumerate(parameters)}
         device = parameters[0].device
         on_gpu = device.type == "cuda"
         self.generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         if not (stored := self.read()):
-            return 0, None
+            return 0
 
         tensors, notes = stored
         for key, x in self.live.items():
@@ -62,17 +62,17 @@ class Checkpoint:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         self.generator.set_state(tensors["generator"])
         scaler.load_state_dict(notes["scaler"])
-        self.history, stop_step = notes["history"], None
+        self.history = notes["history"]
         with warnings.catch_warnings(action="ignore"):  # that the schedule moves and the optimizer does not
-            for number, (_, _, c) in enumerate(self.history, 1):
+            for _, _, c in self.history:
                 schedule.step()
-                if self.stop and c is not None and rule.update(c):
-                    stop_step = number
+                if self.stop and c is not None:
+                    rule.update(c)
         say(f"continuing after step {len(self.history)}; to start again, delete {self.file}")
-        return len(self.history), stop_step
+        return len(self.history)
 
     def add(self, step: Step) -> None:
-        self.history.append([x if x is None else x.mean() for x in step[1:]])
+        self.history.append([x if x is None else x.mean() for x in step])
         if time.monotonic() - self.saved > EVERY:
             self.write()
             self.saved = time.monotonic()

@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from PIL.Image import Image
 from torch import Tensor
@@ -15,6 +14,7 @@ from harness import datasets
 from harness.cli import answer
 from harness.datasets import Dataset, copies, folders
 from plumbing.console import StatusLine, say
+from train import Config
 
 
 def check_images(dataset: Dataset, load: Callable[[Path], Image]) -> list[Tensor]:
@@ -36,7 +36,7 @@ def check_images(dataset: Dataset, load: Callable[[Path], Image]) -> list[Tensor
     return thumbnails
 
 
-def training_set(config: Any) -> Dataset:
+def training_set(config: Config) -> Dataset:
     dataset = datasets.named_by(config)
     if not dataset.size:
         raise ValueError(f"found no images in the subfolders of {dataset.root}")

@@ -12,9 +12,9 @@ from torch import Tensor
 
 import clip
 import probe
-from harness.hardware.finite import finite
-from harness.saved import adapter
+from own_images import adapter
 from plumbing.files import write_json
+from train import finite
 
 FORMAT = 1
 MAX_IMAGES = 5000
@@ -51,7 +51,7 @@ def deal_folds(labels: list[int], groups: list[int], seed: int) -> Tensor:
 
 def fit(x: Tensor, labels: Tensor, text: Tensor, groups: Tensor, seed: int) -> tuple[Kept, Tensor, Tensor]:
     """The probe, each image's cross-validated scores, and a mask of the images that have them."""
-    fitted = probe.fit(finite(x, "the features"), labels, finite(text, "the features"))
+    fitted = probe.fit(finite(x), labels, finite(text))
     folds = deal_folds(labels.tolist(), groups.tolist(), seed)
     scores, held = probe.cross_validate(x, labels, text, folds), folds >= 0
     evidence = (scores[held], labels[held]) if held.any() else (probe.scores(fitted, x), labels)

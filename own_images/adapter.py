@@ -17,8 +17,8 @@ import clip
 import lora
 from backbones import config as backbone_config
 from backbones import export
-from harness.hardware import find_precision
 from plumbing.files import atomic, filled, write_json
+from train import Config
 
 FORMAT = 1
 CARD, CONFIG, WEIGHTS = "vtt.json", "adapter_config.json", "adapter_model.safetensors"
@@ -85,13 +85,11 @@ def check_target(folder: Path, model: str, overwrite: bool) -> None:
                 ) from None
 
 
-def new_card(model: clip.CLIP, sha256: str, config: Any, method: str, classes: dict[str, str]) -> Card:
-    """`config` is train.py's."""
+def new_card(model: clip.CLIP, sha256: str, config: Config, method: str, classes: dict[str, str]) -> Card:
     activations = {model.vision.shape.activation, model.text.shape.activation}
     tuning = ["tune", "steps", "batch_size", "lr", "fusion_lr", "weight_decay"]
     tuning += ["fusion", "dgso", "stop", "beta", "window"]
-    precision = find_precision(model.device, config.precision)
-    training = {"method": method, "seed": config.seed, "precision": precision}
+    training = {"method": method, "seed": config.seed, "precision": config.precision}
     return Card(
         # Not resolved: in the hub's cache a weights file is a link to a blob with no config beside it.
         model=config.model if config.model in backbones.MODELS else os.path.abspath(config.model),
@@ -108,9 +106,9 @@ def write_shapes(folder: Path, model: clip.CLIP) -> None:
     write_json(folder / SHAPES, {"vision": asdict(model.vision.shape), "text": asdict(model.text.shape)})
 
 
-def write(folder: Path, model: clip.CLIP, config: Any, card: Card) -> None:
+def write(folder: Path, model: clip.CLIP, config: Config, card: Card) -> None:
     named, adapters = backbones.MODELS.get(card.model), lora.adapters(model)
-    peft = {
+    peft: dict[str, Any] = {
         "peft_type": "LORA",
         "base_model_name_or_path": named.in_transformers if named else card.model,
         "r": config.rank,
@@ -119,6 +117,10 @@ def write(folder: Path, model: clip.CLIP, config: Any, card: Card) -> None:
         "use_rslora": True,  # PEFT's word for a scale of alpha / sqrt(r)
         "target_modules": [export.their_name(name) for name in adapters],
     }
+    if type(model) in export.THEIR_CLASSES:  # for peft.AutoPeftModel
+        kind, their_class = export.THEIR_CLASSES[type(model)]
+        library = f"transformers.models.{kind}.modeling_{kind}"
+        peft["auto_mapping"] = {"base_model_class": their_class, "parent_library": library}
     weights = {key(name, x): getattr(one, x).detach().cpu() for name, one in adapters.items() for x in "AB"}
     write_json(folder / CARD, {"format": FORMAT, **asdict(card)})
     write_json(folder / CONFIG, peft)

@@ -14,24 +14,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import backbones
 import lora
 import probe
+import train
 from backbones import export
 from episodes import VIEWS
-from harness import hardware, probing, results
+from harness import hardware, probing, settings
 from harness.cli import answer
-from harness.datasets import Dataset, copies, images
-from harness.hardware.finite import finite
-from harness.learner import Learner, StreamedSupport, Support
+from harness.datasets import Dataset, copies
+from harness.hardware.speed import FastFit
 from harness.progress import Progress
 from harness.runner import load_model
-from harness.saved import adapter, checks, kept_probe, report
-from harness.saved.checkpoint import Checkpoint
+from harness.steps import History
 from harness.team import TEAM
+from own_images import adapter, checks, kept_probe, report
+from own_images.checkpoint import Checkpoint
+from own_images.store import Store
+from own_images.support import StreamedSupport
 from plumbing.console import say
 from plumbing.files import atomic
 
@@ -39,30 +41,57 @@ HELD = 300  # images whose views are kept in memory; more are streamed
 USUAL_SIZE = 224  # images are checked before the model loads; at any other size they are decoded again
 
 
-def save_options(flags: dict[str, Any]) -> dict[str, Any]:
-    """Take `train.save`'s arguments out of the command's flags. Empty without --save."""
-    options: dict[str, Any] = {
-        name: flags.pop(name) for name in ("save", "val", "merge", "overwrite") if name in flags
-    }
-    if "save" not in options:
-        if options:
-            raise ValueError(f"--{next(iter(options))} needs --save")
-        return {}
-    if "" in options.values():
-        raise ValueError("--save and --val cannot be ''")
-    if unused := [f"--{name}" for name in ("ways", "shots", "queries", "episodes", "out") if name in flags]:
-        say(f"--save fits on all of the images, so it ignores {', '.join(unused)}")
-    return {"folder": options.pop("save"), **options}
+IDENTITY = ["data", "model", "method", "ways", "shots", "queries", "seed", "template", "names", "steps"]
+IDENTITY += [
+    "batch_size",
+    "lr",
+    "fusion_lr",
+    "weight_decay",
+    "rank",
+    "alpha",
+    "dropout",
+    "lora_blocks",
+    "fusion",
+]
+IDENTITY += [
+    "dgso",
+    "stop",
+    "beta",
+    "window",
+    "activation",
+    "tune",
+]  # stored fits hold their hash, in this order
+
+
+def save(
+    config: train.Config,
+    method: train.Method | None,
+    folder: str | Path,
+    val: str | None,
+    merge: bool,
+    overwrite: bool,
+) -> dict[str, Any]:
+    config = settings.checked(config)
+    method = method or train.find_method(config.method)
+    if method.classifier not in (train.nearest_text, probing.classify):
+        raise ValueError(f"predict.py classifies by Eq. 1 or the probe, so {method.name} cannot be saved")
+    with hardware.own_random_state_and_gradients(config.device):
+        return Job(config, method, Path(expanduser(folder)), val, merge, overwrite).run()
 
 
 class Job:
-    """`config` and `method` are train.py's. Whatever can be refused is, before the model loads."""
+    """Whatever can be refused is, before the model loads."""
 
     def __init__(
-        self, config: Any, method: Any, folder: str | Path, val: str | None, merge: bool, overwrite: bool
+        self,
+        config: train.Config,
+        method: train.Method,
+        folder: Path,
+        val: str | None,
+        merge: bool,
+        overwrite: bool,
     ) -> None:
-        folder = Path(expanduser(folder))
-        self.config, self.method, self.folder = config, method, folder
+        self.method, self.folder = method, folder
         self.merge, self.overwrite = merge, overwrite
         self.is_probe = method.classifier is probing.classify
         if method.name == "zeroshot":
@@ -73,8 +102,9 @@ class Job:
             raise ValueError("a probe changes no weights to --merge" if self.is_probe else export.NO_LAYOUT)
         adapter.check_target(folder, config.model, overwrite)
         device = hardware.find_device(config.device)
+        self.config = config = hardware.settled(config, device)
         scan = hardware.find_scan(device, config.scan)
-        self.images = images.Store(USUAL_SIZE)
+        self.images = Store(USUAL_SIZE)
         self.read_images(val)
         where = hardware.describe(device, config.precision)
         say(f"{method.name} with {config.model} on {where}; scan backend: {scan}; adapter: {folder}")
@@ -83,11 +113,11 @@ class Job:
         if merge:
             export.their_config(self.model)  # refuses a model that transformers has no class for
         if self.model.image_size != self.images.size:
-            paths, self.images = list(self.images.offsets), images.Store(self.model.image_size)
+            paths, self.images = list(self.images.offsets), Store(self.model.image_size)
             for path in paths:  # from here on, no image file is needed
                 self.images(path)
-        self.learner: Learner = method.learner(self.model, config)
-        self.learner.image_loader = self.images
+        self.learner = method.learner(self.model, config)
+        self.learner.load_image = lambda path, size: self.images(path)
         self.card = adapter.new_card(self.model, sha256, config, method.name, self.dataset.names)
         self.status = Progress(None, config, [], device)
         self.misplaced = ""
@@ -105,16 +135,17 @@ class Job:
             thumbnails = checks.check_images(self.held_out, self.images)
             known = self.thumbnails, dataset.labelled()[1]
             self.held_out, self.kind = checks.without_copies(self.held_out, thumbnails, *known)
-        for name, paths in dataset.classes.items():
-            answer(f"{name}: {len(paths):,} image(s), {dataset.prompt(name, self.config.template)!r}")
+        prompts = dataset.prompts(self.config.template, dataset.classes)
+        for (name, paths), prompt in zip(dataset.classes.items(), prompts, strict=True):
+            answer(f"{name}: {len(paths):,} image(s), {prompt!r}")
         self.groups = copies.groups(self.thumbnails)
         checks.note_copies(dataset, self.groups)
 
-    def run(self, begin: Callable[..., Any], fit: Callable[..., Any]) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         rng = random.Random(self.config.seed)
-        auxiliary = begin(self.method, self.learner, self.card.prompts, rng.getrandbits(62))
+        auxiliary = train.begin(self.method, self.learner, self.card.prompts, rng.getrandbits(62))
         with self.status:
-            figures = self.fit_probe() if self.is_probe else self.tune(fit, auxiliary, rng)
+            figures = self.fit_probe() if self.is_probe else self.tune(auxiliary, rng)
         if self.merge:
             adapter.write_merged(self.folder, self.model)
         if self.misplaced:
@@ -191,43 +222,45 @@ class Job:
 
     @torch.no_grad()
     def logits(self, dataset: Dataset) -> Tensor:
-        """Eq. 1."""
-        text = F.normalize(self.learner.encode_text().final.float(), dim=1)
-        return finite(self.each_batch(dataset, lambda image: 100 * F.normalize(image, dim=1) @ text.T))
+        text = self.learner.encode_text().final
+        return train.finite(self.each_batch(dataset, lambda image: train.logits(image, text)))
 
-    def support(self, rng: random.Random) -> Support | StreamedSupport:
+    def support(self, rng: random.Random) -> train.Support:
         paths, labels = self.dataset.labelled()
         if (seen := self.config.steps * self.config.batch_size) < VIEWS * len(paths):
             say(f"the steps see only {seen:,} of the {VIEWS * len(paths):,} views: raise --steps")
         if len(paths) > HELD:
-            return StreamedSupport(self.learner, paths, labels, rng.getrandbits(62))
+            return StreamedSupport(self.learner, paths, labels, rng)
         self.status.show(f"preparing {VIEWS * len(paths):,} views", keep=True)
-        return self.learner.support(paths, labels, rng)
+        return train.Support(self.learner, paths, labels, rng)
 
     def checkpoint(self, auxiliary: torch.nn.Module | None) -> Checkpoint:
-        settings = {k: v for k, v in asdict(self.config).items() if k not in results.NOT_SETTINGS}
-        described = [settings, asdict(self.card), self.dataset.classes, self.model.device.type, auxiliary]
+        flags = {name: getattr(self.config, name) for name in IDENTITY}
+        described = [flags, asdict(self.card), self.dataset.classes, self.model.device.type, auxiliary]
         identity = hashlib.sha256(json.dumps(described, default=str).encode())
         identity.update(torch.stack(self.thumbnails).numpy().tobytes())
         folder = self.folder.resolve()
         file = folder.with_name(f".{folder.name}.progress")
         return Checkpoint(file, identity.hexdigest(), auxiliary, self.config.stop)
 
-    def tune(self, fit: Callable[..., Any], auxiliary: Any, rng: random.Random) -> dict[str, Any]:
+    def tune(self, auxiliary: Any, rng: random.Random) -> dict[str, Any]:
         tuned = self.learner.parameters()
         if not tuned or set(tuned) != set(lora.parameters(self.model)):
             raise ValueError(f"an adapter holds LoRA alone, so what {self.method.name} tunes cannot be saved")
         untuned = self.logits(self.held_out) if self.held_out else None
         checkpoint = self.checkpoint(auxiliary)
+        history = History(self.config.steps)
 
-        def on_step(step: Any) -> None:
+        def on_step(number: int, step: train.Step) -> None:
+            history.add(number, step)
             checkpoint.add(step)
-            self.status.step(step.number)
+            self.status.step(number)
 
         with tempfile.TemporaryFile(dir=self.folder.resolve().parent) as room:  # held free for the adapter
             room.write(bytes(sum(p.nbytes for p in tuned) + 2**20))
             room.flush()
-            fit(self.learner, auxiliary, self.support(rng), rng, on_step, None, checkpoint.resume)
+            fit = FastFit(train.fit, train.gradients)
+            fit(self.learner, auxiliary, self.support(rng), on_step=on_step, resume=checkpoint.resume)
         first_image = checks.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
         self.logits(first_image)  # so that a fit which diverged is never written
         self.write(partial(adapter.write, model=self.model, config=self.config, card=self.card))

@@ -1,0 +1,38 @@
+"""The steps of one fit: kept for their curves, and watched for a loss that diverges."""
+
+import math
+from typing import Any
+
+import torch
+
+CHECK_EVERY = 25  # steps, since reading a loss stalls a GPU
+
+
+class History:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.steps: list[Any] = []  # each a `train.Step`
+
+    def add(self, number: int, step: Any) -> None:
+        """For `train.fit`'s on_step."""
+        self.steps.append(step)
+        if number % CHECK_EVERY and number < self.total:
+            return
+        losses = [
+            x.loss_ce if x.loss_vtt is None else x.loss_ce + x.loss_vtt for x in self.steps[-CHECK_EVERY:]
+        ]
+        for at, loss in enumerate(torch.stack(losses).tolist(), number - len(losses) + 1):
+            if not math.isfinite(loss):
+                raise FloatingPointError(
+                    f"the loss is not finite ({loss}) at step {at}; lower --lr or --fusion-lr"
+                )
+
+    def curves(self) -> dict[str, list[float]]:
+        """One value per step. All but loss_ce end with L_VtT."""
+        cosines = [step.cosines for step in self.steps if step.cosines is not None]
+        return {
+            "loss_ce": [float(step.loss_ce) for step in self.steps],
+            "loss_vtt": [float(step.loss_vtt) for step in self.steps if step.loss_vtt is not None],
+            "c": [float(x.mean()) for x in cosines],
+            "share_projected": [float((x < 0).float().mean()) for x in cosines],
+        }

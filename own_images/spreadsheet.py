@@ -1,0 +1,41 @@
+"""predict.py's CSV, in which a spreadsheet finds every name as it is."""
+
+import csv
+import io
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from plumbing.files import atomic
+
+# What a spreadsheet would run, or turn into a number, a date or a truth value. A plain whole number survives.
+MONTH = "jan|feb|march|mar|april|apr|may|june|jun|july|jul|aug|sept|sep|oct|nov|dec"
+NOT_TEXT = re.compile(
+    rf"\s*[=+\-@'\t\r].*|true|false|(?!(0|[1-9]\d{{0,10}})$)(?=.*\d)({MONTH}|[\d\s.,:/%$()e+-])+",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def as_text(cell: str) -> str:
+    """With an apostrophe in front where a spreadsheet would not keep the cell as it is."""
+    cell = cell.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+    return f"'{cell}" if NOT_TEXT.fullmatch(cell) else cell
+
+
+@contextmanager
+def write_rows(file: str | None) -> Iterator[Callable[..., object]]:
+    """Yield a function that writes a row: to standard output, or to a file that appears once it is whole."""
+    with ExitStack() as stack:
+        stream = sys.stdout
+        if file is None and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", newline="")
+        if file is not None:
+            if (target := Path(file).resolve()).exists() and not target.is_file():
+                raise ValueError(f"--out {file} is not a plain file")
+            stream = stack.enter_context(
+                stack.enter_context(atomic(target)).open("w", encoding="utf-8", newline="")
+            )
+        writer = csv.writer(stream)
+        yield lambda *cells: writer.writerow(as_text(x) if isinstance(x, str) else x for x in cells)
