@@ -105,6 +105,7 @@ class Config:
 MEDICAL = {"lr": 4e-4, "fusion_lr": 1e-3}  # the recipe's rates on ISIC and ChestX
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
+    "fast": {"steps": 60, "batch_size": 10, "lr": 4e-4, "fusion_lr": 1e-3, "window": 25},  # ours, as is quick
     "quick": {"lora_blocks": 3, "steps": 30, "batch_size": 5, "lr": 5e-4, "fusion_lr": 5e-4, "episodes": 2},
 }
 
@@ -471,15 +472,18 @@ def find_method(name: str) -> Method:
     return METHODS[name]
 
 
-def run(config: Config, method: Method | None = None) -> dict[str, Any]:
-    """Run the episodes that the results folder lacks, and return the summary. `method` replaces --method."""
+def run(config: Config, method: Method | None = None, first: int = 0) -> dict[str, Any]:
+    """Run the episodes that the results folder lacks, and return the summary.
+
+    `method` replaces --method, and `first` is the index of the first episode.
+    """
     from harness import runner, settings
     from harness.hardware.speed import FastFit
 
     config = settings.checked(config)
     method = method or find_method(config.method)
     fast_fit = FastFit(fit, gradients)
-    with runner.start(config, method) as job:
+    with runner.start(config, method, first) as job:
         for index in job.pending():
             job.record(run_episode(method, job.learner, job.dataset, index, job.watched(fast_fit)))
         return job.summary()

@@ -23,7 +23,7 @@ from clip import CLIP, Features, Prefix
 from episodes import VIEWS
 from experiments import compare
 from experiments.command import command
-from experiments.fusions import BOTH, TEXT, VISION, Mean, Released, Remixed, Rescanned
+from experiments.fusions import BOTH, TEXT, VISION, Constant, Mean, Released, Remixed, Rescanned
 from experiments.prompts import name_span
 from harness import cli, results
 from harness.settings import checked
@@ -117,6 +117,7 @@ PARTS: dict[str, dict[str, Any]] = {  # what replaces a part of the method
     "infer-absorbed-plus-text": {"classifier": partial(nearest_absorbed, 1)},
     "append": {"learner": NamingLearner, "auxiliary": Appending},
     "released": {"auxiliary": Unadapted},
+    "constant": {"auxiliary": with_fusion(Constant)},
 }
 SWEEPS = {"beta-sweep": ("beta", float, "1,3,5,7,9,11"), "window-sweep": ("window", int, "10,25,50,75,100")}
 VARIANTS = [*SWITCHES, *PARTS, *SWEEPS]

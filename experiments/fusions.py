@@ -38,6 +38,17 @@ class Mean(nn.Module):
         return cross_scan(image_layers, text_layers)[:, self.tokens].mean(1)
 
 
+class Constant(nn.Module):
+    """Our control, not the paper's: one learnt vector, whatever the image and its class."""
+
+    def __init__(self, width: int, depth: int, backend: str) -> None:
+        super().__init__()
+        self.mu = nn.Parameter(torch.randn(width))
+
+    def forward(self, image_layers: Tensor, text_layers: Tensor) -> Tensor:
+        return self.mu.expand(len(image_layers), -1)
+
+
 class Mixer(nn.Module):
     """A residual pre-norm block, as a Mamba block is, around one of PyTorch's sequence layers."""
 

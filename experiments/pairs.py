@@ -1,9 +1,10 @@
-"""Table 2's claim: LoRA against VtT on the same episodes, a pair at a time, with zero-shot and the probes.
+"""Table 2's claim: LoRA against VtT on the same episodes. Any other variant can run beside them, as an arm.
 
     python -m experiments.pairs --model clip-b32 --out runs/pairs    # 12 pairs on 1-shot EuroSAT; it resumes
     python -m experiments.pairs --stored --out runs/pairs            # only the table and the plot
+    python -m experiments.pairs --preset fast --arms lora,vtt,constant --first 12 --out runs/arms
 
-It takes train.py's flags. --out holds three ordinary runs: frozen, lora and vtt.
+It takes train.py's flags. --out holds an ordinary run for each arm, and the arms take turns.
 """
 
 from collections.abc import Sequence
@@ -18,10 +19,11 @@ from torch import Tensor
 import probe
 import train
 from clip import CLIP
-from experiments import ablations, compare, figures, frozen, paper
+from experiments import ablations, compare, figures, frozen, paper, text_layers
 from experiments.command import command
 from experiments.grid import estimate
 from harness import cli, hardware, probing, results
+from harness.team import TEAM
 from plumbing.console import table
 from train import flag
 
@@ -40,6 +42,8 @@ ROWS = {  # the run, and its field
 
 @dataclass(frozen=True)
 class Config(train.Config):
+    arms: str | None = flag(None, "out of ARMS and the ablations, with commas (default: frozen,lora,vtt)")
+    first: int = flag(0, "the index of the first episode", least=0)
     stored: bool = flag(False, "run nothing: report the pairs that --out holds")
 
 
@@ -62,7 +66,7 @@ class Watched(train.LoRALearner):
 
 def classify(learner: Any, module: Any, support: Any, queries: Tensor) -> Tensor:
     learner.support = support
-    if module is not None:
+    if hasattr(module, "absorbed"):
         A_prime = ablations.class_absorbed(learner, module, support)
         others = ~torch.eye(len(A_prime), dtype=torch.bool, device=A_prime.device)
         learner.found["absorbed_cosine"] = float((A_prime @ A_prime.T)[others].mean())
@@ -78,31 +82,47 @@ def measure(learner: Any, queries: Tensor, labels: Tensor) -> dict[str, Any]:
     # Equal weight: each of the two has the same spread over the classes, on the support images.
     scaled = [one / one[len(queries) :].std(1).mean() for one in both]
     scores = {"probe": both[0], "probe_and_text": scaled[0] + scaled[1]}
-    return learner.found | {name: train.accuracy(one[: len(queries)], labels) for name, one in scores.items()}
+    probes = {name: train.accuracy(one[: len(queries)], labels) for name, one in scores.items()}
+    return learner.found | probes | text_layers.measure(learner, queries, labels)
 
 
 def measure_zero_shot(learner: Any, queries: Tensor, labels: Tensor) -> dict[str, Any]:
     return {"zeroshot": train.accuracy(frozen.zero_shot(learner, None, None, queries), labels)}
 
 
-METHODS = {
+ARMS = {
     "frozen": replace(train.find_method("probe"), measure=measure_zero_shot),
-    "lora": train.Method("lora", Watched, None, classify, measure),
-    "vtt": train.Method("vtt", Watched, train.vtt_loss, classify, measure),
+    "lora": train.METHODS["lora"],
+    "vtt": train.METHODS["vtt"],
 }
 
 
-def run(config: train.Config, folder: Path) -> None:
+def find_arm(name: str, config: train.Config) -> tuple[train.Config, train.Method]:
+    """With our measures, if it tunes LoRA and classifies by Eq. 1. They change no result."""
+    if name in ARMS:
+        method = ARMS[name]
+    elif name in ablations.SWITCHES | ablations.PARTS:
+        ((config, method),) = ablations.runs(name, config)
+    else:
+        known = ", ".join(ARMS | ablations.SWITCHES | ablations.PARTS)
+        raise ValueError(f"--arms takes names out of {known}; not {name!r}")
+    if method == train.Method(method.name, train.LoRALearner, method.auxiliary):
+        method = replace(method, learner=Watched, classifier=classify, measure=measure)
+    return config, method
+
+
+def run(config: train.Config, folder: Path, names: list[str], first: int) -> None:
     precision = hardware.find_precision(hardware.find_device(config.device), config.precision)
-    if results.read_records(first := folder / "frozen"):  # so that both halves of a pair share it
-        precision = compare.Run(first).source("precision")
+    if results.read_records(begun := folder / names[0]):  # so that all arms of an episode share it
+        precision = compare.Run(begun).source("precision")
         if config.precision not in ("auto", precision):
             raise ValueError(f"{folder} is in {precision}: drop --precision, or choose another --out")
-    done = min(len(results.read_records(folder / name)) for name in METHODS)
-    for count in range(min(done + 1, config.episodes), config.episodes + 1):
-        for name, method in METHODS.items():
-            changes: Any = {"method": method.name, "precision": precision, "out": str(folder / name)}
-            train.run(replace(config, episodes=count, **changes), method)
+    arms = {name: find_arm(name, replace(config, precision=precision)) for name in names}
+    workers = TEAM.get().size
+    done = min(len(results.read_records(folder / name)) for name in names) // workers * workers
+    for count in [*range(done + workers, config.episodes, workers), config.episodes]:
+        for name, (settings, method) in arms.items():
+            train.run(replace(settings, episodes=count, out=str(folder / name)), method, first=first)
 
 
 def summarise(runs: dict[str, compare.Run]) -> dict[str, Any]:
@@ -145,9 +165,11 @@ def draw(figure: Any, numbers: dict[str, Any], vtt: compare.Run) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     with command(Config, __doc__, argv, out="runs/pairs", **PROTOCOL) as config:
         figure, folder, flags = figures.new(7.5, 3.4), Path(str(config.out)), asdict(config)
-        if not flags.pop("stored"):
-            run(train.Config(**flags), folder)
-        runs = {name: compare.Run(folder / name) for name in METHODS}
+        arms, first, stored = (flags.pop(key) for key in ("arms", "first", "stored"))
+        names = list(dict.fromkeys((arms or "frozen,lora,vtt").replace(",", " ").split()))
+        if not stored:
+            run(train.Config(**flags), folder, names, first)
+        runs = {name: compare.Run(folder / name) for name in names}
         numbers = summarise(runs)
         cli.answer(report(numbers, runs["lora"]))
         draw(figure, numbers, runs["vtt"])

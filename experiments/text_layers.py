@@ -71,36 +71,37 @@ def altered(method: train.Method) -> train.Method:
     return replace(method, learner=build)
 
 
+def measure(learner: train.Learner, queries: Tensor, labels: Tensor) -> dict[str, Any]:
+    """The accuracy with each text block skipped or emphasised, and how queries align with their class.
+
+    One pass over the images serves all of it.
+    """
+    model, text = learner.model, learner.encode_text()
+    tunes_text = any(p.requires_grad for p in model.text.parameters())
+    known = {} if tunes_text else vars(learner).setdefault("skipped_text", {})  # by prompt and block
+
+    def skipping(block: int) -> Tensor:
+        with without(model, block):
+            for prompt in learner.class_prompts:
+                if (prompt, block) not in known:
+                    known[prompt, block] = model.encode_text(model.tokenize([prompt]), layers=False).final
+        return torch.cat([known[prompt, block] for prompt in learner.class_prompts])
+
+    def accuracy(classes: Tensor) -> float:
+        return train.accuracy(train.logits(queries, classes), labels)
+
+    blocks, cosines = range(1, len(model.text.blocks) + 1), train.TAU * train.logits(queries, text.final)
+    own = F.one_hot(labels, len(text.final)).bool()
+    skipped = [train.logits(queries, skipping(block)) for block in blocks]
+    right = [(scores.argmax(1) == labels).tolist() for scores in skipped]
+    return {
+        "without_layer": [train.accuracy(scores, labels) for scores in skipped],
+        "right_without_layer": ["".join("01"[hit] for hit in hits) for hits in right],  # a digit a query
+        "with_emphasis": [accuracy(emphasized(text, block)) for block in blocks],
+        "own_cosine": float(cosines[own].mean()),
+        "other_cosine": float(cosines[~own].mean()),
+    }
+
+
 def measured(method: train.Method) -> train.Method:
-    """`method`, recording for each episode the accuracy with each text block skipped or emphasised, and
-    how closely queries align with their class. One pass over the images serves all of it."""
-    known: dict[tuple[str, int], Tensor] = {}
-
-    def measure(learner: train.Learner, queries: Tensor, labels: Tensor) -> dict[str, Any]:
-        model, text = learner.model, learner.encode_text()
-        if any(p.requires_grad for p in model.text.parameters()):
-            known.clear()  # each episode tunes another text tower
-
-        def skipping(block: int) -> Tensor:
-            with without(model, block):
-                for prompt in learner.class_prompts:
-                    if (prompt, block) not in known:
-                        known[prompt, block] = model.encode_text(model.tokenize([prompt]), layers=False).final
-            return torch.cat([known[prompt, block] for prompt in learner.class_prompts])
-
-        def accuracy(classes: Tensor) -> float:
-            return train.accuracy(train.logits(queries, classes), labels)
-
-        blocks, cosines = range(1, len(model.text.blocks) + 1), train.TAU * train.logits(queries, text.final)
-        own = F.one_hot(labels, len(text.final)).bool()
-        skipped = [train.logits(queries, skipping(block)) for block in blocks]
-        right = [(scores.argmax(1) == labels).tolist() for scores in skipped]
-        return {
-            "without_layer": [train.accuracy(scores, labels) for scores in skipped],
-            "right_without_layer": ["".join("01"[hit] for hit in hits) for hits in right],  # a digit a query
-            "with_emphasis": [accuracy(emphasized(text, block)) for block in blocks],
-            "own_cosine": float(cosines[own].mean()),
-            "other_cosine": float(cosines[~own].mean()),
-        }
-
     return replace(method, name=f"{method.name}+measures", measure=measure)

@@ -165,14 +165,23 @@ class Results:
     """
 
     def __init__(
-        self, config: dict[str, Any], identity: dict[str, Any], team: Team = ALONE, **sources: Any
+        self,
+        config: dict[str, Any],
+        identity: dict[str, Any],
+        team: Team = ALONE,
+        first: int = 0,
+        **sources: Any,
     ) -> None:
         settings, folder = locate(config, identity)
-        self.config, self.settings, self.episodes = config, settings, config["episodes"]
-        self.folder, self.team, self.share = folder, team, range(team.rank, self.episodes, team.size)
+        self.config, self.settings, self.wanted = config, settings, range(first, first + config["episodes"])
+        self.folder, self.team, self.share = (
+            folder,
+            team,
+            [i for i in self.wanted if i % team.size == team.rank],
+        )
         self.file = folder / (f"episodes-{team.rank}.jsonl" if team.rank else "episodes.jsonl")
         self.records = read_records(folder)
-        self.ran = team.size > 1 and not self.records.keys() >= set(range(self.episodes))
+        self.ran = team.size > 1 and not self.records.keys() >= set(self.wanted)
         if team.rank > 0 and not (folder / "settings.json").exists():
             raise ValueError(f"worker {team.rank} does not see worker 0's run in {folder}: {SHARED}")
         if self.records or team.rank > 0:
@@ -191,7 +200,7 @@ class Results:
         return [index for index in self.share if index not in self.records]
 
     def accuracies(self, indices: Iterable[int] | None = None) -> list[float]:
-        indices = range(self.episodes) if indices is None else indices
+        indices = self.wanted if indices is None else indices
         return [self.records[index]["accuracy"] for index in indices if index in self.records]
 
     def append(self, record: Record) -> None:
@@ -204,7 +213,7 @@ class Results:
         (self.folder / STOPPED).unlink(missing_ok=True)
 
     def say_if_stored(self) -> None:
-        if self.records.keys() >= set(range(self.episodes)):
+        if self.records.keys() >= set(self.wanted):
             when = datetime.fromtimestamp(max(file.stat().st_mtime for file in record_files(self.folder)))
             say(
                 f"nothing is left to run: these are stored results, from {when:%Y-%m-%d %H:%M}. To start "
@@ -215,7 +224,7 @@ class Results:
         if self.team.size > 1:
             self.team.wait()
             self.records = read_records(self.folder)
-            if missing := self.episodes - len(self.accuracies()):
+            if missing := len(self.wanted) - len(self.accuracies()):
                 raise ValueError(
                     f"{missing} of the other workers' episodes are not in {self.folder}: {SHARED}"
                 )
@@ -232,7 +241,7 @@ class Results:
             say(f"with so few episodes, 1.96 standard errors is too narrow: Student's t gives +- {wider:.2f}")
         fits = [
             self.records[i]["support_accuracy"]
-            for i in range(self.episodes)
+            for i in self.wanted
             if "support_accuracy" in self.records.get(i, {})
         ]
         figures["unfit_episodes"] = sum(x < 100 for x in fits) if fits else None

@@ -65,7 +65,7 @@ def describe(config: "Config", method: str) -> str:
 class Run:
     """One process's part in a run. `stack` closes what it opens."""
 
-    def __init__(self, config: "Config", method: Any, stack: ExitStack) -> None:
+    def __init__(self, config: "Config", method: Any, first: int, stack: ExitStack) -> None:
         team = TEAM.get()
         self.device = hardware.find_device(config.device, team.local_rank)
         say(describe(config, method.name))
@@ -78,7 +78,7 @@ class Run:
             identity = identify(flags, dataset)
             if team.rank == 0:
                 stack.enter_context(locked(results.locate(flags, identity)[1]))
-            store = results.Results(flags, identity, team, precision=self.config.precision)
+            store = results.Results(flags, identity, team, first, precision=self.config.precision)
             where = hardware.describe(self.device, self.config.precision)
             say(f"running on {where}; scan backend: {self.scan}; results: {store.folder}")
             store.say_if_stored()
@@ -134,10 +134,10 @@ class Run:
 
 
 @contextmanager
-def start(config: "Config", method: Any) -> Iterator[Run]:
+def start(config: "Config", method: Any, first: int) -> Iterator[Run]:
     with ExitStack() as stack:
         stack.enter_context(hardware.own_random_state_and_gradients(config.device))
-        run = Run(config, method, stack)
+        run = Run(config, method, first, stack)
         try:
             yield run
         except ValueError as error:  # such as a broken image, which a later message may need to name
