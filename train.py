@@ -465,7 +465,7 @@ def find_method(name: str) -> Method:
     from harness import probing
 
     def probe_learner(model: CLIP, config: Config) -> Learner:
-        return Learner(model, config, probing.paged_parts())
+        return Learner(model, config, probing.paged_parts(model))
 
     if name == "probe":
         return Method(name, probe_learner, None, probing.classify)

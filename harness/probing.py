@@ -27,8 +27,15 @@ def encode(model: CLIP, pixels: Tensor) -> Tensor:
     return probe.parts(patches, tokens)
 
 
-def paged_parts() -> Callable[[CLIP, Tensor], Tensor]:
+def parts_shape(model: CLIP) -> tuple[int, int]:
+    """Of one image's parts: (p, d)."""
+    depth = len(model.vision.blocks)
+    return 3 * (depth - depth // 3), max(model.vision.shape.width, model.embed_dim)
+
+
+def paged_parts(model: CLIP) -> Callable[[CLIP, Tensor], Tensor]:
     """`encode` for a `train.Learner`, which keeps each image's parts for the whole run."""
+    shape = parts_shape(model)
     free: list[Tensor] = []
 
     def features(model: CLIP, pixels: Tensor) -> Tensor:
@@ -36,7 +43,7 @@ def paged_parts() -> Callable[[CLIP, Tensor], Tensor]:
         if len(parts) > 1:  # a batch is not kept
             return parts
         if not free:
-            free.extend(parts.new_empty(PAGE, *parts.shape))
+            free.extend(parts.new_empty(PAGE, 1, *shape))
         return free.pop().copy_(parts)
 
     return features

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import clip
 import probe
+from harness import probing
 from own_images import adapter
 from plumbing.files import write_json
 from train import finite
@@ -78,8 +79,8 @@ def load(folder: Path, model: str | None, device: torch.device) -> tuple[clip.CL
     backbone = adapter.load_backbone(folder, card, model).to(device)
     file = folder / adapter.PROBE_WEIGHTS
     stored = {key: x.to(device, torch.float32) for key, x in clip.read_weights(file).items()}
-    depth, c = len(backbone.vision.blocks), len(card.classes)
-    p, d = 3 * (depth - depth // 3), max(backbone.vision.shape.width, backbone.embed_dim)
+    p, d = probing.parts_shape(backbone)
+    c = len(card.classes)
     shapes = {"centre": (p, d), "text": (c, backbone.embed_dim), "prior_mean": (c,), "weights": (p * d, c)}
     shapes |= {"known": (*stored.get("known", torch.empty(0)).shape[:1], p, d), "factor": (), "radius": ()}
     if {key: x.shape for key, x in stored.items()} != shapes:

@@ -20,6 +20,8 @@ from plumbing.download import DownloadError
 
 torch.backends.cudnn.allow_tf32 = False  # on a GPU, keep float32 comparisons in float32
 
+pytest.register_assert_rewrite("helpers")
+pytest_plugins = ["shared_fixtures"]
 ROOT = Path(__file__).resolve().parents[1]
 COLOURS = ["red", "green", "blue", "yellow", "purple", "orange"]
 

@@ -1,10 +1,10 @@
 import hashlib
-import json
 import shutil
 
 import open_clip
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,12 +13,24 @@ from torch.testing import assert_close
 
 import backbones
 import clip
-from conftest import make_transformers_clip, shake
+import episodes
+from conftest import make_transformers_clip, real
+from experiments.bench import step
+from helpers import (
+    CLOSE,
+    CPU,
+    FILES,
+    MODELS,
+    PROMPTS,
+    REAL_PROMPTS,
+    THEIRS,
+    assert_matches_open_clip,
+    make_open_clip,
+    their_model,
+    their_pixels,
+)
 
-PROMPTS = ["a photo of a cat.", "a photo of a Herbaceous Vegetation Land.", "x"]
-CLOSE = {"atol": 1e-4, "rtol": 0}
 OURS = clip.Tokenizer(backbones.MERGES)
-THEIRS = open_clip.SimpleTokenizer()
 
 
 @pytest.mark.parametrize("activation", ["quick_gelu", "gelu"])
@@ -35,34 +47,6 @@ def test_every_layer_matches_transformers(tmp_path, activation):
     assert_close(text.final, theirs.pooler_output, **CLOSE)
     hidden = torch.stack(theirs.hidden_states[1:], 2)[range(3), ids.argmax(1)]
     assert_close(text.layers, oracle.text_projection(oracle.text_model.final_layer_norm(hidden)), **CLOSE)
-
-
-def make_open_clip(folder, quick_gelu, text_width=32, head_width=16):
-    torch.manual_seed(0)
-    config = {
-        "embed_dim": 24,
-        "vision_cfg": {
-            "image_size": 32,
-            "patch_size": 8,
-            "width": 128,
-            "layers": 2,
-            "head_width": head_width,
-        },
-        "text_cfg": {"width": text_width, "heads": text_width // head_width, "layers": 3},
-    } | ({"quick_gelu": True} if quick_gelu else {})
-    oracle = shake(open_clip.CLIP(**config))
-    save_file(oracle.state_dict(), folder / "open_clip_model.safetensors")
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    return oracle
-
-
-@torch.no_grad()
-def assert_matches_open_clip(model, oracle):
-    images = torch.randn(3, 3, 32, 32)
-    assert_close(model.encode_image(images).final, oracle.encode_image(images), **CLOSE)
-    assert_close(
-        model.encode_text(model.tokenize(PROMPTS)).final, oracle.encode_text(THEIRS(PROMPTS)), **CLOSE
-    )
 
 
 @pytest.mark.parametrize("quick_gelu", [True, False])
@@ -169,3 +153,54 @@ def test_a_prompt_past_the_context_is_refused(tiny_clip, prompt):
     assert model.tokenize(["a " * 75]).shape == (1, 77)
     with pytest.raises(ValueError, match="77 tokens"):
         model.tokenize([prompt])
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_tokens_pixels_and_features_match_open_clip(name):
+    model, oracle = real(name), their_model(name)
+    prompts = [*REAL_PROMPTS.values(), "a photo of a Sea or Lake.", "Crème brûlée's 2nd"]
+    ids, their_ids = model.tokenize(prompts), open_clip.tokenize(prompts)
+    assert torch.equal(ids, their_ids[:, : ids.shape[1]]) and not their_ids[:, ids.shape[1] :].any()
+    assert_close(model.encode_text(ids).final, oracle.encode_text(their_ids), atol=1e-4, rtol=0)
+    images = [episodes.load_image(file, model.image_size) for file in FILES]
+    pixels = episodes.to_tensor(images, model.mean, model.std)
+    assert_close(pixels, their_pixels())
+    assert_close(model.encode_image(pixels).final, oracle.encode_image(their_pixels()), atol=1e-4, rtol=0)
+
+
+def test_the_last_block_skips_tokens_that_nothing_reads(tiny_model):
+    case, outcomes, work = step.Case(tiny_model, CPU, batch_size=3), [], []
+    for _ in range(2):
+        torch.manual_seed(0)  # even the dropout masks are the same
+        work.append(step.count(lambda: outcomes.append(case.gradients())))
+        case.learner.model.vision.pooled = case.learner.model.text.pooled = None
+    assert work[0] < 0.97 * work[1]
+    assert_close(*outcomes, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("change", ["block", "attention", "hook", "pooling"])
+def test_outside_code_at_the_last_block_still_gets_every_token(tiny_clip, change):
+    model, pixels = backbones.load(tiny_clip), torch.randn(2, 3, 32, 32)
+    block = model.vision.blocks[-1]
+    if change == "block":
+        model.vision.blocks[-1] = torch.nn.Sequential(block)
+    elif change == "attention":
+        block.attn = torch.nn.Sequential(block.attn)
+    elif change == "hook":
+        block.mlp.register_forward_hook(lambda _, args, out: out.flip(1))
+    else:
+        model.vision.pool = lambda x: x.mean(1)[:, :24]
+    assert_close(model.train().encode_image(pixels), model.eval().encode_image(pixels))
+
+
+def test_quick_gelu_is_its_definition():
+    x = torch.linspace(-30, 30, 601, requires_grad=True)
+    ours, plain = clip.ACTIVATIONS["quick_gelu"](x), x * torch.sigmoid(1.702 * x)
+    assert_close((ours, torch.autograd.grad(ours.sum(), x)), (plain, torch.autograd.grad(plain.sum(), x)))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_patch_embedding_as_a_product_is_the_convolution(bias):
+    layer, x = clip.Patches(3, 5, 4, 4, bias=bias), torch.randn(2, 3, 9, 14)
+    assert_close(layer.as_product(x), F.conv2d(x, layer.weight, layer.bias, 4))

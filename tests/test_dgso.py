@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import dgso
 from dgso import StopRule, project, project_tensor
 
 CASES = [  # G_ce, G_comb, G_final, C
@@ -69,3 +70,23 @@ def test_the_stop_comes_on_time_and_is_permanent(window, values, first_stopped):
     rule = StopRule(window)
     stopped = [rule.update(c) for c in [*values, *[1.0] * 60]]
     assert stopped == [False] * first_stopped + [True] * (len(stopped) - first_stopped)
+
+
+def test_projecting_at_once_equals_the_plain_form():
+    torch.manual_seed(0)
+    shapes = [(2, 6), (5,), (6, 2), (), (3, 4), (5,)] * 3
+    ce, comb = ([torch.randn(shape) * 10.0 ** (i - 9) for i, shape in enumerate(shapes)] for _ in range(2))
+    ce[0].zero_(), comb[1].zero_()
+    g_final, cosines = dgso.project(ce, comb)
+    assert 3 < (cosines < 0).sum() < 15
+    for i, (plain, cosine) in enumerate(map(dgso.project_tensor, ce, comb)):
+        assert (g_final[i] - plain).norm() <= 1e-5 * comb[i].norm() and abs(cosines[i] - cosine) < 1e-5
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    st.lists(st.sampled_from([1, 1, 1, 0.5, 0.25, 0, -0.25, -1, torch.nan]), max_size=60), st.integers(1, 12)
+)
+def test_reading_late_stops_at_the_same_step(values, window):
+    late, prompt = dgso.StopRule(window), dgso.StopRule(window)
+    assert [late.observe(torch.tensor(float(c))) for c in values] == [prompt.update(c) for c in values]

@@ -1,18 +1,31 @@
 import random
+import struct
 from collections import Counter
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 import episodes
 from conftest import make_images
+from helpers import RGB
 
 CLASSES = {name: [f"{name}/{i}" for i in range(12)] for name in "abcdefg"}
 PIXELS = np.random.default_rng(0).integers(0, 256, (16, 16, 3), dtype=np.uint8)
+
+
+def assert_shows(path, pixels):
+    expected = Image.fromarray(pixels).convert("RGB").resize((16, 16), Image.Resampling.BILINEAR)
+    assert episodes.load_image(path, 16).tobytes() == expected.tobytes()
+
+
+class Extreme(random.Random):
+    def random(self):
+        return 0.0  # so -45 degrees, factors of 0.6, and a flip
 
 
 @settings(max_examples=100, derandomize=True)
@@ -39,11 +52,6 @@ def test_batches_walk_permutations():
     first, second = order.view(2, 10).tolist()
     assert order.shape == (5, 4) and sorted(first) == sorted(second) == list(range(10)) and first != second
     assert episodes.batches(3, 25, 2, random.Random(0)).sort().values.tolist() == [[0, 1, 2]] * 2
-
-
-class Extreme(random.Random):
-    def random(self):
-        return 0.0  # so -45 degrees, factors of 0.6, and a flip
 
 
 def test_the_five_views_match_torchvision():
@@ -132,3 +140,124 @@ def test_listing_passes_over_clutter_and_follows_links(tmp_path):
         ("b, é", ["b, é/0.png"]),
         ("c", ["c/0.png"]),
     ]
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("orientation, turns", [(1, 0), (3, 2), (6, -1), (8, 1)])
+@pytest.mark.parametrize("kind", ["rgb", "grey", "planar", "white is zero", "16 bits, white is zero"])
+def test_tiffs_are_read_as_shown(tmp_path, kind, orientation, turns, compression):
+    grey = RGB[..., 0]
+    stored, options = {
+        "rgb": (RGB, {}),
+        "grey": (grey, {}),
+        "planar": (RGB.transpose(2, 0, 1), {"photometric": "rgb", "planarconfig": "separate"}),
+        "white is zero": (255 - grey, {"photometric": "miniswhite"}),
+        "16 bits, white is zero": ((255 - grey).astype(np.uint16) * 257, {"photometric": "miniswhite"}),
+    }[kind]
+    tifffile.imwrite(
+        tmp_path / "x.tif", stored, compression=compression, extratags=[(274, "H", 1, orientation)], **options
+    )
+    assert_shows(tmp_path / "x.tif", np.rot90(RGB if stored.ndim == 3 else grey, turns))
+
+
+def test_a_mask_is_no_page_and_infrared_is_no_alpha(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "x.tif") as file:
+        file.write(RGB, metadata=None)
+        file.write(np.ones((12, 20), bool), photometric="mask", subfiletype=4, metadata=None)
+    assert_shows(path, RGB)
+    infrared = RGB[..., 0].copy()
+    infrared[0, :3], infrared[4:] = 255, 0  # a bright roof, and water
+    tifffile.imwrite(path, np.dstack([RGB, infrared]), photometric="rgb", extrasamples=["unassalpha"])
+    with pytest.raises(ValueError, match="more bands"):
+        episodes.load_image(path, 16)
+    tifffile.imwrite(path, np.ones((3, 8, 8), np.uint16), photometric="rgb", planarconfig="separate")
+    with pytest.raises(ValueError, match="planar"):
+        episodes.load_image(path, 16)
+
+
+def test_odd_metadata_and_an_unused_alpha_change_nothing(tmp_path):
+    info = PngImagePlugin.PngInfo()
+    info.add_text("notes", "x" * 3_000_000, zip=True)
+    Image.fromarray(RGB).save(tmp_path / "x.png", pnginfo=info, exif=b"Exif\0\0nonsense")
+    assert_shows(tmp_path / "x.png", RGB)
+    pixels = np.dstack([RGB, np.zeros((12, 20), np.uint8)])[::-1].tobytes()
+    header = struct.pack("<IiiHHI20x4I", 108, 20, 12, 1, 32, 3, 0xFF, 0xFF00, 0xFF0000, 0xFF000000).ljust(
+        108, b"\0"
+    )
+    (tmp_path / "x.bmp").write_bytes(b"BM" + struct.pack("<III", 0, 0, 122) + header + pixels)
+    assert_shows(tmp_path / "x.bmp", RGB)
+
+
+def test_a_16_bit_pngs_transparent_value_turns_white(tmp_path):
+    grey = RGB[..., 0].copy()
+    grey[:6] = 3
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "x.png", transparency=3 * 257)
+    assert_shows(tmp_path / "x.png", np.where(grey == 3, 255, grey).astype(np.uint8))
+
+
+def test_a_hot_pixel_does_not_hide_a_dark_image(tmp_path):
+    values = np.full((20, 20), 9000, np.uint16)
+    values[0, 0] = 65535
+    Image.fromarray(values).save(tmp_path / "x.png")
+    with pytest.warns(UserWarning, match="nearly black"):
+        episodes.load_image(tmp_path / "x.png", 8)
+
+
+@pytest.mark.parametrize("size, decoded", [((1024, 1024), (1024, 1024)), ((4000, 2400), (500, 300))])
+def test_only_a_large_jpeg_is_decoded_in_draft(tmp_path, monkeypatch, size, decoded):
+    Image.fromarray(RGB).resize(size).save(tmp_path / "x.jpg")
+    shown, sizes = episodes.as_shown, []
+    monkeypatch.setattr(
+        episodes, "as_shown", lambda file, folder: sizes.append(file.size) or shown(file, folder)
+    )
+    found = np.asarray(episodes.load_image(tmp_path / "x.jpg", 32), int)
+    whole = Image.open(tmp_path / "x.jpg").resize((32, 32), Image.Resampling.BILINEAR)
+    assert sizes == [decoded] and np.abs(found - whole).max() <= 3
+
+
+@pytest.mark.parametrize(
+    "shape, options",
+    [
+        ((8, 8, 13), {"photometric": "minisblack", "planarconfig": "contig"}),
+        ((8, 8, 4), {"photometric": "rgb", "extrasamples": ["unspecified"]}),
+        ((8, 8, 5), {"photometric": "rgb", "extrasamples": ["unspecified"] * 2, "planarconfig": "contig"}),
+        ((3, 8, 8), {"photometric": "minisblack", "planarconfig": "separate"}),
+        ((8, 8, 4), {"photometric": "rgb"}),
+        ((13, 8, 8), {"photometric": "minisblack"}),
+    ],
+)
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_multi_band_tiff_is_named_with_what_to_do(tmp_path, shape, options, dtype):
+    tifffile.imwrite(
+        tmp_path / "tile.tif", np.full(shape, 200 * np.dtype(dtype).itemsize ** 4, dtype), **options
+    )
+    with pytest.raises(ValueError, match="tile.tif.*export three bands"):
+        episodes.load_image(tmp_path / "tile.tif", 8)
+
+
+def test_dark_16_bit_colour_draws_the_warning_too(tmp_path):
+    tifffile.imwrite(tmp_path / "tile.tif", np.full((8, 8, 3), 3000, np.uint16), photometric="rgb")
+    with pytest.warns(UserWarning, match="nearly black"):
+        episodes.load_image(tmp_path / "tile.tif", 8)
+
+
+def test_whatever_a_decoder_raises_names_the_file(tmp_path, monkeypatch):
+    def fail(self):
+        raise RuntimeError("Failed to decode frame 0")
+
+    path = make_images(tmp_path, {".": 1}) / "0.png"
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", fail)
+    with pytest.raises(ValueError, match="cannot read .*0.png"):
+        episodes.load_image(path, 8)
+
+
+def test_a_tiff_with_a_thumbnail_or_alpha_is_one_picture(tmp_path):
+    image = Image.new("RGBA", (8, 8), "red")
+    image.save(tmp_path / "x.tif", save_all=True, append_images=[Image.new("RGB", (2, 2))])
+    assert episodes.load_image(tmp_path / "x.tif", 8) == image.convert("RGB")
+
+
+def test_too_many_pixels_are_refused_from_the_header(tmp_path):
+    (tmp_path / "huge.ppm").write_bytes(b"P6 13400 13400 255 ")
+    with pytest.raises(ValueError, match="limit of 178956970 pixels.*shrink it"):
+        episodes.load_image(tmp_path / "huge.ppm", 8)

@@ -2,6 +2,7 @@
 
 import ast
 import gzip
+import json
 import os
 import shutil
 import subprocess
@@ -13,7 +14,10 @@ import transformers
 
 import backbones
 import clip
+import train
 from conftest import ROOT, argv, examples
+from harness import results
+from harness.datasets import DEMO
 
 USES = {
     "clip": """
@@ -96,16 +100,58 @@ def test_the_documented_example_tunes_transformers_clip_with_four_copied_files(t
     run(sys.executable, "-E", "-c", script, cwd=tmp_path)
 
 
+AS_A_TYPE = "if TYPE_CHECKING:\n    from train import Config\n"
+
+
 @pytest.mark.parametrize(
     "folder, above",
     [
-        ("harness", {"train", "predict", "experiments"}),
-        ("backbones", {"train", "predict", "experiments", "harness"}),
-        ("plumbing", {"experiments", "harness", "backbones", *(file.stem for file in ROOT.glob("*.py"))}),
+        ("harness", {"train", "predict", "experiments", "own_images"}),
+        ("own_images", {"predict", "experiments"}),
+        ("backbones", {"train", "predict", "experiments", "harness", "own_images"}),
+        (
+            "plumbing",
+            {"experiments", "harness", "own_images", "backbones", *(file.stem for file in ROOT.glob("*.py"))},
+        ),
     ],
 )
 def test_imports_run_one_way(folder, above):
-    nodes = [node for file in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    nodes = [
+        node
+        for file in (ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text().replace(AS_A_TYPE, "")))
+    ]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert names and not above & {name.split(".")[0] for name in names}
+
+
+SEVEN = ["train", "vtt", "dgso", "ssm_scan", "lora", "clip", "episodes"]
+
+
+def test_the_seven_files_alone_run_the_readmes_example_as_the_command_does(tmp_path, tiny_clip):
+    for name in SEVEN:
+        shutil.copy(ROOT / f"{name}.py", tmp_path)
+    checkpoint = shutil.copytree(tiny_clip, tmp_path / "checkpoint")
+    (checkpoint / "merges.txt").write_bytes(gzip.decompress(backbones.MERGES.read_bytes()))
+    data = shutil.copytree(DEMO, tmp_path / "my_images")
+    example = examples("../README.md")[0].replace("shots=1", "shots=1, steps=20")
+    script = f"{example}\nimport json; print(json.dumps(record))"
+    alone = json.loads(
+        run(
+            sys.executable, "-I", "-c", f"import sys; sys.path.insert(0, '.')\n{script}", cwd=tmp_path
+        ).splitlines()[-1]
+    )
+    flags = {"shots": 1, "steps": 20, "episodes": 1, "precision": "float32", "device": "cpu"}
+    train.run(train.configure(data=data, model=checkpoint, out=tmp_path / "out", **flags))
+    assert len(set(alone["predictions"])) > 1
+    assert alone.items() < results.read_records(tmp_path / "out")[0].items()
+
+
+def test_a_run_never_imports_own_images_and_a_fit_has_one_train(flags, tmp_path):
+    script = "import runpy, sys; runpy.run_path('train.py', run_name='__main__'); print(*sys.modules)"
+    script += "; print(sys.modules['train'].Config.__module__)"
+    *_, modules, _ = run(sys.executable, "-c", script, *argv(flags), cwd=ROOT).splitlines()
+    assert "harness.runner" in modules.split() and "own_images" not in modules.split()
+    saving = argv(flags | {"save": tmp_path / "adapter"})
+    assert run(sys.executable, "-c", script, *saving, cwd=ROOT).endswith("__main__\n")

@@ -1,21 +1,18 @@
-import csv
-import io
-import os
-import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-import tifffile
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageSequence
 from torch.testing import assert_close
 
 import backbones
 import episodes
 import predict
+import train
 from conftest import make_images, refusal
-from harness.datasets.tables import as_text
+from helpers import rows
 
 
 @pytest.fixture
@@ -30,10 +27,6 @@ def command(tiny_clip):
         "crème, brûlée",
         "--images",
     ]
-
-
-def rows(text):
-    return list(csv.reader(io.StringIO(text, newline="")))
 
 
 def test_zero_shot_probabilities_match_transformers(command, tiny_clip, tmp_path, capsys):
@@ -70,29 +63,6 @@ def test_only_a_batch_is_read_ahead(tiny_clip, tmp_path, monkeypatch):
     assert [len(read) for _ in results] == [3, 3, 3, 6, 6, 6, 7]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["=1+1", "+a", "-x.jpg", "@SUM(A1)", " =x", "\tx", "007", "3-4", "1e5", "1.10", "TRUE", "SEPT2", "'a"],
-)
-def test_what_a_spreadsheet_would_change_is_marked_as_text(name):
-    assert as_text(name) == "'" + name
-
-
-@pytest.mark.parametrize("name", ["0", "12", "1.jpg", "a=b", "may", "737 MAX", "2024/1.png", "猫", "e"])
-def test_other_names_are_left_alone(name):
-    assert as_text(name) == name
-
-
-def test_odd_names_reach_the_csv_whole(tiny_clip, tmp_path, monkeypatch):
-    monkeypatch.chdir(make_images(tmp_path, {".": 1}))
-    for name in ("=a.png", 'b,"c"\r\n.png', os.fsdecode(b"d\xff.png")):
-        shutil.copy("0.png", name)
-    predict.main(["--model", tiny_clip, "--classes", "=x", "@y", "--images", ".", "--out", "labels.csv"])
-    found = rows((tmp_path / "labels.csv").read_bytes().decode())[1:]
-    assert [row[0] for row in found] == ["0.png", "'=a.png", 'b,"c"\r\n.png', "d\\udcff.png"]
-    assert {row[1] for row in found} <= {"'=x", "'@y"}
-
-
 def test_bad_input_is_refused_before_the_model_loads_and_keeps_the_old_csv(command, tmp_path, monkeypatch):
     monkeypatch.delattr("backbones.load")
     (out := tmp_path / "labels.csv").write_text("old")
@@ -110,49 +80,44 @@ def test_bad_input_is_refused_before_the_model_loads_and_keeps_the_old_csv(comma
     assert out.read_text() == "old"
 
 
-@pytest.mark.parametrize(
-    "shape, options",
-    [
-        ((8, 8, 13), {"photometric": "minisblack", "planarconfig": "contig"}),
-        ((8, 8, 4), {"photometric": "rgb", "extrasamples": ["unspecified"]}),
-        ((8, 8, 5), {"photometric": "rgb", "extrasamples": ["unspecified"] * 2, "planarconfig": "contig"}),
-        ((3, 8, 8), {"photometric": "minisblack", "planarconfig": "separate"}),
-        ((8, 8, 4), {"photometric": "rgb"}),
-        ((13, 8, 8), {"photometric": "minisblack"}),
-    ],
-)
-@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
-def test_a_multi_band_tiff_is_named_with_what_to_do(tmp_path, shape, options, dtype):
-    tifffile.imwrite(
-        tmp_path / "tile.tif", np.full(shape, 200 * np.dtype(dtype).itemsize ** 4, dtype), **options
+@pytest.mark.parametrize("method", ["lora", "probe"])
+def test_predict_takes_pictures_arrays_and_lists(flags, tmp_path, method):
+    train.save(train.configure(**flags | {"method": method}), folder := tmp_path / "saved")
+    classifier, file = predict.Classifier.load(folder), Path(flags["data"], "red/0.png")
+    exif = Image.Exif()
+    exif[274] = 6  # to be turned clockwise
+    Image.open(file).rotate(90).save(tmp_path / "turned.png", exif=exif)
+    turned, array = Image.open(tmp_path / "turned.png"), np.array(Image.open(file))
+    found = list(classifier.predict([file, turned], array, np.stack([array] * 2), top=6, batch_size=2))
+    assert [one.path for one in found] == [file, None, None, None, None] and turned.getexif()[274] == 6
+    assert all(one.probabilities == pytest.approx(found[0].probabilities, abs=1e-4) for one in found)
+    for wrong in (array / 255, array.transpose(2, 0, 1), torch.tensor(array), b"x", 3):
+        with pytest.raises((ValueError, TypeError), match="uint8 of shape|takes paths"):
+            next(classifier.predict(wrong))
+    with pytest.raises(ValueError, match="is a saved classifier"):
+        predict.Classifier.zero_shot(["a", "b"], str(folder))
+
+
+def test_the_frames_of_one_open_file_are_each_labelled(tiny_clip, tmp_path):
+    frames = [Image.new("RGB", (9, 9), colour) for colour in ("red", "blue")]
+    frames[0].save(tmp_path / "x.gif", save_all=True, append_images=frames[1:])
+    classifier = predict.Classifier.zero_shot(["a", "b"], tiny_clip)
+    found = list(classifier.predict(ImageSequence.Iterator(Image.open(tmp_path / "x.gif"))))
+    assert found == list(classifier.predict(frames)) and found[0] != found[1]
+
+
+def test_one_string_is_no_list_of_classes(tiny_clip):
+    with pytest.raises(ValueError, match="list of names"):
+        predict.Classifier.zero_shot("cat,dog", tiny_clip)
+
+
+def test_a_run_that_labels_nothing_keeps_the_old_csv(tiny_clip, tmp_path, capsys):
+    (tmp_path / "a.png").write_text("no image")
+    (out := tmp_path / "labels.csv").write_text("old")
+    command = ["--model", tiny_clip, "--classes", "a", "b", "--out", out, "--images"]
+    assert "no image could be read" in refusal(predict.main, [*command, tmp_path])
+    assert (
+        refusal(predict.main, [*command, ""]) == "2"
+        and "--images: cannot be empty" in capsys.readouterr().err
     )
-    with pytest.raises(ValueError, match="tile.tif.*export three bands"):
-        episodes.load_image(tmp_path / "tile.tif", 8)
-
-
-def test_dark_16_bit_colour_draws_the_warning_too(tmp_path):
-    tifffile.imwrite(tmp_path / "tile.tif", np.full((8, 8, 3), 3000, np.uint16), photometric="rgb")
-    with pytest.warns(UserWarning, match="nearly black"):
-        episodes.load_image(tmp_path / "tile.tif", 8)
-
-
-def test_whatever_a_decoder_raises_names_the_file(tmp_path, monkeypatch):
-    def fail(self):
-        raise RuntimeError("Failed to decode frame 0")
-
-    path = make_images(tmp_path, {".": 1}) / "0.png"
-    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", fail)
-    with pytest.raises(ValueError, match="cannot read .*0.png"):
-        episodes.load_image(path, 8)
-
-
-def test_a_tiff_with_a_thumbnail_or_alpha_is_one_picture(tmp_path):
-    image = Image.new("RGBA", (8, 8), "red")
-    image.save(tmp_path / "x.tif", save_all=True, append_images=[Image.new("RGB", (2, 2))])
-    assert episodes.load_image(tmp_path / "x.tif", 8) == image.convert("RGB")
-
-
-def test_too_many_pixels_are_refused_from_the_header(tmp_path):
-    (tmp_path / "huge.ppm").write_bytes(b"P6 13400 13400 255 ")
-    with pytest.raises(ValueError, match="limit of 178956970 pixels.*shrink it"):
-        episodes.load_image(tmp_path / "huge.ppm", 8)
+    assert out.read_text() == "old"

@@ -12,7 +12,7 @@ import backbones
 import pinned
 import predict
 import train
-from conftest import ROOT
+from conftest import ROOT, make_images
 from harness import datasets, results
 from own_images import adapter
 
@@ -65,3 +65,36 @@ def test_a_fit_that_4eeaf80_left_at_step_4_goes_on(tiny_clip, tmp_path, monkeypa
     assert "continuing after step 4" in capsys.readouterr().err
     ours, theirs = (load_file(x / adapter.WEIGHTS) for x in (tmp_path / "adapter", RELEASED / "progress"))
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+def test_a_stored_adapter_of_format_1_opens(tiny_clip, monkeypatch):
+    folder = ROOT / "tests/released/adapter"
+    stored, card = load_file(folder / adapter.WEIGHTS), json.loads((folder / adapter.CARD).read_text())
+    monkeypatch.setattr("backbones.weights_hash", lambda model: card["model_sha256"])
+    classifier = predict.Classifier.load(folder, tiny_clip, "cpu")
+    layer = classifier.model.vision.blocks[3].attn.v
+    name = "base_model.model.vision_model.encoder.layers.3.self_attn.v_proj"
+    assert torch.equal(layer.B, stored[f"{name}.lora_B.weight"]) and layer.scale == 8
+    assert classifier.labels == ["blue", "green", "orange", "purple", "red", "yellow"]
+
+
+def test_a_stored_probe_of_format_1_opens(tiny_clip, tmp_path, monkeypatch):
+    folder = ROOT / "tests/released/probe"
+    monkeypatch.setattr(
+        "backbones.weights_hash", lambda _: json.loads((folder / "probe.json").read_text())["model_sha256"]
+    )
+    found = predict.Classifier.load(folder, tiny_clip, "cpu").predict(
+        make_images(tmp_path, {"blue": 1, "red": 1}, 5)
+    )
+    assert [[*one.probabilities] for one in found] == [["blue"], ["red"]]
+
+
+def test_a_folder_of_the_first_release_resumes(tmp_path, monkeypatch):
+    """The folder's name and files are as that release wrote them. Its model is stood in for by its hash."""
+    (stored,) = (shutil.copytree(ROOT / "tests/released/results", tmp_path / "runs")).iterdir()
+    before, written = results.read_records(stored), json.loads((stored / "summary.json").read_text())
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("backbones.fingerprints", lambda model: [results.read_settings(stored)["model"]])
+    summary = train.run(train.Config(**written["config"]))
+    assert Path(summary["folder"]).resolve() == stored and results.read_records(stored) == before
+    assert (summary["accuracy"], summary["ci95"]) == (written["accuracy"], written["ci95"])

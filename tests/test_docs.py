@@ -1,0 +1,86 @@
+"""The docs' examples run, and their figures are those of the committed records."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import backbones
+import train
+from conftest import ROOT, examples, make_images
+from experiments import compare, lost_layers, pairs, paper
+from harness import datasets
+
+
+def test_the_documented_python_runs(tiny_siglip, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    make_images(Path("my_images"), {"red": 2, "blue": 2}), make_images(Path("new_images"), {".": 3})
+    exec(examples("own-images.md")[0].replace('"siglip2"', repr(tiny_siglip)), {})
+    assert capsys.readouterr().out.count("new_images") == 3
+
+
+@pytest.mark.usefixtures("elsewhere")
+def test_the_three_examples_run(tiny_clip, monkeypatch):
+    monkeypatch.setattr(backbones, "FAMILIES", dict(backbones.FAMILIES))
+    monkeypatch.setattr(datasets, "BENCHMARKS", dict(datasets.BENCHMARKS))
+    monkeypatch.setitem(
+        train.PRESETS, "quick", {"steps": 2, "episodes": 1, "ways": 2, "shots": 1, "queries": 1}
+    )
+    weights = load_file(f"{tiny_clip}/model.safetensors") | {"visual_projection.bias": torch.ones(24)}
+    save_file(weights, shutil.copytree(tiny_clip, Path("my_checkpoint")) / "model.safetensors")
+    Path("data/pets").mkdir(parents=True)
+    for path in make_images(Path("raw"), {"beagle": 2, "great_dane": 2}).glob("*/*"):
+        path.rename(f"data/pets/{path.parent.name}_{path.name}")
+    loss, backbone, data = scopes = [{}, {}, {}]
+    for script, scope in zip(examples("extending.md")[: len(scopes)], scopes, strict=True):
+        exec(script.replace('"clip-b32"', repr(tiny_clip)), scope)
+    assert loss["summary"]["config"]["method"] == "pull" and backbone["summary"]["episodes"] == 1
+    assert backbones.load("my_checkpoint").vision.projection.bias.eq(1).all()
+    record = json.loads(Path(data["summary"]["folder"], "episodes.jsonl").read_text())
+    assert sorted(record["classes"]) == ["beagle", "great_dane"]
+
+
+@pytest.mark.parametrize("model", ["clip", "clip-rn50", "clip-l14"])
+def test_the_docs_table_8_is_what_the_records_give(model):
+    run = compare.Run(ROOT / f"docs/records/table8-{model}")
+    records = list(run.records.values())
+    printed = lost_layers.report(run, records, lost_layers.summarise(records))
+    (row,) = (
+        x
+        for x in (ROOT / "docs/results.md").read_text("utf-8").splitlines()
+        if x.startswith(f"| [`{model}`]")
+    )
+    full, masked, emphasized, gain, band = re.findall(r"(?:\+?[\d.]+ )?± [\d.]+", row)
+    first, second = re.findall(r"\((\d+)\)", row)
+    assert f"| Full |  | {full} |" in printed and f"| Masked | {first} | {masked} | {gain} |" in printed
+    assert f"| Emphasize | {second} | {emphasized} |" in printed and f"gain is {band}." in printed
+    assert len(records) == 800
+    assert " / ".join(paper.full_and_masked(run.settings, run.summary)) in row and "seeded draw" in printed
+
+
+@pytest.mark.parametrize("page, rows", [("README.md", 3), ("docs/results.md", 9)])
+def test_the_docs_pairs_are_what_the_records_give(page, rows):
+    runs = {name: compare.Run(ROOT / "docs/records/pairs-clip-b32" / name) for name in pairs.ARMS}
+    printed = pairs.report(pairs.summarise(runs), runs["lora"]).splitlines()
+    lines = (ROOT / page).read_text("utf-8").splitlines()
+    shown = lines[lines.index(printed[0]) :][: rows + 2]
+    assert set(shown) <= set(printed) and any(line.startswith("| VtT minus LoRA") for line in shown)
+
+
+def test_the_docs_episode_in_both_precisions_is_what_the_records_give():
+    page = (ROOT / "docs/performance.md").read_text("utf-8")
+    runs = {
+        x: compare.Run(ROOT / "docs" / x)
+        for x in ("records/pairs-clip-b32/vtt", "records/precision-clip-b32")
+    }
+    for link, run in runs.items():
+        figures = "{accuracy:.1f} | {stop_step} | {seconds:,.0f}".format(**run.records[0])
+        assert f"| [{run.source('precision')}]({link}) | {figures} |" in page
+    full, half = runs.values()
+    assert full.settings == half.settings and full.differences(half)  # the same recipe and images
+    labels = zip(full.records[0]["predictions"], half.records[0]["predictions"], strict=True)
+    assert f"{sum(x != y for x, y in labels)} of the 500 labels differ" in page
