@@ -120,13 +120,13 @@ class Tower(nn.Module):
             x = block(x)
             if layers:
                 tokens.append(pool(x))
-        # last(x) is always right. Making only the tokens that `pool` reads gives the same with less work.
+        # In training, where time counts, make only the tokens that `pool` reads. last(x) gives the same.
         x = last(x, self.pooled) if self.training and self.untouched(last) else last(x)
         tokens.append(pool(x))
         return Features(tokens[-1], torch.stack(tokens, 1))
 
     def untouched(self, block: nn.Module) -> bool:
-        """False if outside code has changed `block` or the pooling, since that code may need every token."""
+        """False if a user has replaced or hooked `block` or the pooling, which may then need every token."""
         replaced = type(block) is not Block or type(block.attn) is not Attention or "pool" in vars(self)
         hooked = any(part._forward_hooks or part._forward_pre_hooks for part in block.modules())
         return not replaced and not hooked
@@ -183,7 +183,7 @@ class TextTower(Tower):
 
 
 class CLIP(nn.Module):
-    """The interface of every backbone. `layers=False` saves the pooling of all blocks but the last."""
+    """The interface of every backbone. With `layers=False`, `Features.layers` holds only the last layer."""
 
     mean: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)
     std: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
@@ -235,7 +235,7 @@ class CLIP(nn.Module):
 
 # ---- Tokenizer ----
 
-# The repairs that the original leaves to ftfy, but for wrong encodings: quotes, ligatures, widths, controls.
+# What OpenAI's tokenizer repairs with ftfy: quotes, ligatures, widths and controls. Not wrong encodings.
 LIGATURES = [0x132, 0x133, *range(0x1C4, 0x1CD), *range(0x1F1, 0x1F4), *range(0xFB00, 0xFB07)]
 REPAIRS = {
     **{c: unicodedata.normalize("NFKC", chr(c)) for c in [*LIGATURES, *range(0xFF01, 0xFFF0)]},

@@ -18,7 +18,7 @@ from torch import Tensor
 def project_tensor(g_ce: Tensor, g_comb: Tensor) -> tuple[Tensor, Tensor]:
     """For one tensor: G_comb without the part that opposes G_ce, and the cosine between the two."""
     lengths = g_ce.norm() * g_comb.norm()
-    if lengths == 0:  # nothing to conflict with; so it is for every LoRA A at the first step, when B is zero
+    if lengths == 0:  # no conflict, so the cosine counts as 1. So it is for each LoRA A while B is zero
         return g_comb, g_comb.new_ones(())
     cosine = (g_ce * g_comb).sum() / lengths  # Eq. 16
     if cosine >= 0:
@@ -27,7 +27,7 @@ def project_tensor(g_ce: Tensor, g_comb: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class StopRule:
-    """Stops for good once C, the step's mean cosine, is negative on average over a window of steps."""
+    """Stops for good once C, the step's mean cosine, is negative on average over up to `window` steps."""
 
     def __init__(self, window: int = 50) -> None:
         self.window = window  # lambda
@@ -38,7 +38,7 @@ class StopRule:
     def update(self, c: float) -> bool:
         if not self.stopped and math.isfinite(c):  # a step that overflowed in float16 says nothing
             self.queue.append(c)  # Eq. 18
-            mean = sum(self.queue) / len(self.queue)  # Eq. 19, over lambda values where it prints lambda + 1
+            mean = sum(self.queue) / len(self.queue)  # Eq. 19, whose own window holds lambda + 1 values
             self.stopped = mean < 0  # Eq. 20
         return self.stopped
 
@@ -57,18 +57,18 @@ class StopRule:
 # ---- Eq. 16 and 17 for many tensors at once, with no `if` that would stall a GPU ----
 
 
-def direction(g: Tensor, dim: int | None = None) -> Tensor:
-    """g / |g|, as a whole or along `dim`, and zero for zero."""
+def direction(g: Tensor) -> Tensor:
+    """g / |g| for each row, and zero for zero."""
     tiny = torch.finfo(g.dtype).tiny
     # A solved support set leaves gradients whose squares underflow, so scale them up first.
-    g = g / g.abs().amax(() if dim is None else dim, keepdim=True).clamp_min(tiny)
-    return g / g.norm(dim=dim, keepdim=True).clamp_min(tiny)
+    g = g / g.abs().amax(1, keepdim=True).clamp_min(tiny)
+    return g / g.norm(dim=1, keepdim=True).clamp_min(tiny)
 
 
 def project_rows(ce: Tensor, comb: Tensor) -> tuple[Tensor, Tensor]:
     """`project_tensor` for each row of two (tensors, values) matrices."""
-    along = direction(ce, 1)
-    cosines = (along * direction(comb, 1)).sum(1)
+    along = direction(ce)
+    cosines = (along * direction(comb)).sum(1)
     opposed = (along * comb).sum(1, keepdim=True).clamp(max=0)  # |G_comb| C where C < 0, and otherwise 0
     return comb - opposed * along, torch.where(ce.any(1) & comb.any(1), cosines, 1.0)
 

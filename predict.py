@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import torch
 from PIL.Image import Image
@@ -27,6 +27,7 @@ from harness import cli, datasets, hardware, probing, settings
 from harness.datasets import folders
 from own_images import adapter, checks, kept_probe, report
 from own_images.inputs import find_images, read, unpack
+from own_images.kept_probe import Kept
 from own_images.spreadsheet import write_rows
 from own_images.store import Store
 from plumbing.console import StatusLine, say
@@ -40,20 +41,18 @@ class Prediction(NamedTuple):
 
 
 class Classifier:
-    @torch.no_grad()
-    def __init__(self, model: CLIP, prompts: dict[str, str], precision: str = "auto") -> None:
-        """`prompts` maps each label to its whole prompt."""
+    def __init__(
+        self, model: CLIP, prompts: dict[str, str], precision: str = "auto", probe: Kept | None = None
+    ) -> None:
+        """`prompts` maps each label to its whole prompt. With no `probe`, it classifies by Eq. 1."""
         datasets.check_prompts(prompts, model.tokenize)
-        self.set_up(model, list(prompts), precision)
-        self.text = torch.cat(
-            [model.encode_text(model.tokenize([p]), layers=False).final for p in prompts.values()]
-        )
-
-    def set_up(self, model: CLIP, labels: list[str], precision: str) -> None:
         self.model = model
-        self.labels = labels
-        self.precision = hardware.find_precision(model.device, precision)
-        self.learner = train.Learner(model, train.Config(precision=self.precision))
+        self.labels = list(prompts)
+        self.probe = probe
+        precision = hardware.find_precision(model.device, precision)
+        self.learner = train.Learner(model, train.Config(precision=precision))
+        if not probe:
+            self.learner.reset(list(prompts.values()))
 
     @classmethod
     def load(
@@ -63,9 +62,9 @@ class Classifier:
         folder, where = Path(os.path.expanduser(folder)), hardware.find_device(device)
         if (folder / adapter.PROBE_CARD).is_file():
             backbone, card, kept = kept_probe.load(folder, model, where)
-            return cast(Self, ProbeClassifier(backbone, list(card.classes), kept, precision))
-        tuned, card = adapter.load(folder, model)
-        return cls(tuned.to(where), dict(zip(card.classes, card.prompts, strict=True)), precision)
+        else:
+            (backbone, card), kept = adapter.load(folder, model), None
+        return cls(backbone.to(where), dict(zip(card.classes, card.prompts, strict=True)), precision, kept)
 
     @classmethod
     def zero_shot(
@@ -90,19 +89,24 @@ class Classifier:
         return cls(backbones.load(model, activation).to(where), prompts, precision)
 
     @torch.no_grad()
-    def logits(self, images: Sequence[Image]) -> Tensor:
-        """Eq. 1, for images from `episodes.load_image`: (images, classes)."""
+    def judge(self, images: Sequence[Image]) -> tuple[Tensor, list[bool]]:
+        """For images from `episodes.load_image`: their logits (images, classes), and which are unfamiliar."""
+        model = self.model
+        pixels = self.learner.pixels(images)
         with self.learner.autocast():
-            features = self.model.encode_image(self.learner.pixels(images), layers=False).final
-        return train.finite(train.logits(features, self.text))
+            x = probing.encode(model, pixels) if self.probe else model.encode_image(pixels, False).final
+        if self.probe:
+            return train.finite(self.probe.logits(x)), self.probe.unfamiliar(x).tolist()
+        return train.finite(train.logits(x, self.learner.encode_text().final)), [False] * len(x)
 
-    def ranked(self, logits: Tensor, top: int) -> list[dict[str, float]]:
-        rows = (zip(self.labels, row, strict=True) for row in logits.softmax(1).tolist())
-        return [dict(sorted(pairs, key=lambda pair: -pair[1])[:top]) for pairs in rows]
+    def logits(self, images: Sequence[Image]) -> Tensor:
+        return self.judge(images)[0]
 
-    def label(self, images: dict[Path, Image], top: int) -> list[Prediction]:
-        rows = self.ranked(self.logits(list(images.values())), top)
-        return [Prediction(path, row) for path, row in zip(images, rows, strict=True)]
+    def label(self, images: Sequence[Image], top: int) -> Iterator[Prediction]:
+        logits, unfamiliar = self.judge(images)
+        for row, flag in zip(logits.softmax(1).tolist(), unfamiliar, strict=True):
+            ranked = sorted(zip(self.labels, row, strict=True), key=lambda pair: -pair[1])
+            yield Prediction(None, dict(ranked[:top]), None, flag)
 
     def predict(self, *paths: Any, top: int = 1, batch_size: int = 32) -> Iterator[Prediction]:
         """A prediction for each image, in order. One batch is held at a time.
@@ -111,21 +115,12 @@ class Classifier:
         """
         if min(top, batch_size) < 1:
             raise ValueError("top and batch_size must be at least 1")
-        sources = unpack(paths, set())
-        while True:
-            keys, images, found = [], {}, {}
-            for place, source in enumerate(islice(sources, batch_size)):  # read at once: it may be reused
-                key: Any = source if isinstance(source, Path) else place
-                keys.append(key)
-                try:
-                    images[key] = read(source, self.model.image_size)
-                except ValueError as error:
-                    found[key] = Prediction(key, {}, str(error))
-            if not keys:
-                return
-            if images:
-                found |= dict(zip(images, self.label(images, top), strict=True))
-            yield from (found[x] if isinstance(x, Path) else found[x]._replace(path=None) for x in keys)
+        loaded = (read(source, self.model.image_size) for source in unpack(paths, set()))
+        while batch := list(islice(loaded, batch_size)):
+            labelled = self.label([image for _, image in batch if isinstance(image, Image)], top)
+            for path, image in batch:
+                failed = isinstance(image, str)
+                yield Prediction(path, {}, str(image)) if failed else next(labelled)._replace(path=path)
 
     def score(self, folder: str | Path, batch_size: int = 32) -> dict[str, Any]:
         """Print the report on class folders, and return its figures."""
@@ -137,28 +132,7 @@ class Classifier:
             for i in range(0, len(paths), batch_size):
                 status.show(f"{i:,}/{len(paths):,} images")
                 logits.append(self.logits(list(map(decoded, paths[i : i + batch_size]))).cpu())
-        figures = report.show("validation", dataset, torch.cat(logits))
-        recall = {name: values[0] for name, values in figures["recall"].items()}
-        return figures | {"accuracy": figures["accuracy"][0], "recall": recall}
-
-
-class ProbeClassifier(Classifier):
-    def __init__(self, model: CLIP, labels: list[str], kept: kept_probe.Kept, precision: str) -> None:
-        self.set_up(model, labels, precision)
-        self.kept = kept
-
-    def parts(self, images: Sequence[Image]) -> Tensor:
-        with self.learner.autocast():
-            return train.finite(probing.encode(self.model, self.learner.pixels(images)))
-
-    def logits(self, images: Sequence[Image]) -> Tensor:
-        return train.finite(self.kept.logits(self.parts(images)))
-
-    def label(self, images: dict[Path, Image], top: int) -> list[Prediction]:
-        parts = self.parts(list(images.values()))
-        ranked = self.ranked(train.finite(self.kept.logits(parts)), top)
-        rows = zip(images, ranked, self.kept.unfamiliar(parts).tolist(), strict=True)
-        return [Prediction(path, row, None, unfamiliar) for path, row, unfamiliar in rows]
+        return report.show("validation", dataset, torch.cat(logits))
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -168,9 +142,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     source.add_argument("--classes", nargs="+", metavar="NAME", help="label zero-shot with these")
     task = parser.add_mutually_exclusive_group(required=True)
     task.add_argument("--images", type=cli.path, nargs="+", metavar="PATH", help="files and folders to label")
-    task.add_argument(
-        "--val", type=cli.path, metavar="FOLDER", help="class folders to score the classifier on"
-    )
+    task.add_argument("--val", type=cli.path, metavar="FOLDER", help="class folders to score it on")
     add = parser.add_argument
     add("--out", type=cli.path, metavar="FILE.csv", help="default: standard output")
     add("--top", type=cli.count, default=1, metavar="K", help="rows per image, likeliest first (default: 1)")
@@ -196,9 +168,8 @@ def load(args: argparse.Namespace) -> Classifier:
     else:
         model = args.model or train.Config.model
         template = args.template or train.Config.template
-        classifier = Classifier.zero_shot(
-            args.classes, model, template, args.device, args.activation, args.precision
-        )
+        options = args.device, args.activation, args.precision
+        classifier = Classifier.zero_shot(args.classes, model, template, *options)
     say(f"labelling on {hardware.describe(classifier.model.device, args.precision)}")
     return classifier
 
@@ -211,7 +182,7 @@ def label(args: argparse.Namespace) -> None:
         for folder in filter(Path.is_dir, map(Path, args.images)):
             folders.note_other_files(folder)
         classifier = load(args)
-        is_probe = isinstance(classifier, ProbeClassifier)
+        is_probe = classifier.probe is not None
         write("path", "label", "probability", *["unfamiliar"] * is_probe)
         for done, one in enumerate(classifier.predict(*files, top=args.top, batch_size=args.batch_size), 1):
             flag = [int(one.unfamiliar)] if is_probe else []
@@ -225,14 +196,10 @@ def label(args: argparse.Namespace) -> None:
                 status.show(f"{done:,}/{len(files):,} images", keep=done == len(files))
         if failed == len(files):  # raised in here, so that an earlier CSV stays
             raise ValueError(f"no image could be read, so {args.out or 'the output'} is not written")
-    counted = (
-        f"{unfamiliar:,} of {len(files) - failed:,} images are unfamiliar: unlike all of the training images"
-    )
+    counted = f"{unfamiliar:,} of {len(files) - failed:,} images are unfamiliar: unlike all training images"
     if failed:
-        ending = f", and {counted}" * is_probe
-        sys.exit(
-            f"error: {failed:,} of {len(files):,} images could not be read; the rest are labelled{ending}"
-        )
+        lost = f"error: {failed:,} of {len(files):,} images could not be read; the rest are labelled"
+        sys.exit(lost + f", and {counted}" * is_probe)
     if is_probe:
         say(counted)
 

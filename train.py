@@ -8,16 +8,17 @@
 
 Run a command again to resume it, or with more --episodes to extend it.
 
+VtT tunes CLIP's image encoder with LoRA, and adds a loss that teaches it to "think like the text encoder".
+Eq. 1, 2 and 15 are here, Eq. 5-14 in vtt.py and Eq. 16-20 in dgso.py. Eq. 3 and 4 are analysis, not method.
 Read from the top: the recipe, one step (`gradients`), the loop (`fit`) and an episode (`run_episode`).
 Only the last section needs more than the six files that are imported here.
 
     episode     one task: `ways` classes, with `shots` support images each to tune on, and queries to classify
+    tower       one of CLIP's two encoders, vision or text: a stack of blocks
     learner     CLIP with LoRA in it: what is tuned, and what gives the image and text features f and t
     auxiliary   the VtT module, whose output is L_VtT; None for plain LoRA
-    view        one of five fixed augmentations of a support image
+    view        a support image as it is, or one of four augmentations that are drawn once per episode
     b, l, e     views in a batch, layers of a tower, and the embedding that the towers share
-
-Eq. 3 and 4 belong to the paper's analysis, and are no part of the method.
 """
 
 import inspect
@@ -58,7 +59,7 @@ def flag(default: T, help: str, **rules: Any) -> T:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Each field is a flag. The defaults are the paper's recipe."""
+    """Each field is a flag. The defaults are the paper's or, where it is silent, the authors' code's."""
 
     # Episodes
     ways: int = flag(5, "classes per episode")
@@ -68,7 +69,7 @@ class Config:
     seed: int = flag(0, "with its index, all that an episode depends on")
     template: str = flag("a photo of a {}.", "the prompt; {} stands for the class")
     # Tuning
-    steps: int = flag(250, "optimizer steps; the paper calls them epochs")
+    steps: int = flag(250, "optimizer steps: the paper's epochs, as the authors' code counts them")
     batch_size: int = flag(25, "views per step")
     lr: float = flag(2e-4, "LoRA's learning rate; 4e-4 on isic and chestx")
     fusion_lr: float = flag(5e-4, "the VtT module's; 1e-3 on isic and chestx")
@@ -83,7 +84,7 @@ class Config:
     window: int = flag(50, "lambda: the steps that the stop rule averages over")
     fusion: bool = flag(True, "V-T Fusion; without it the final image feature is absorbed (Table 3)")
     dgso: bool = flag(True, "gradient projection and the stop rule (Table 3)")
-    stop: bool = flag(True, "the stop rule alone (Table 6)")
+    stop: bool = flag(True, "without it, gradients are projected but L_VtT never stops (Table 6)")
     # Arithmetic
     precision: str = flag("auto", "auto: float32, but the commands take 16 bits where the hardware has them")
     scan: str = flag("auto", "the scan's backend", choices=("auto", "triton", "torch"))
@@ -99,7 +100,7 @@ class Config:
     device: str = flag("auto", "cpu, cuda, cuda:1, mps, ...")
     compile: bool = flag(False, "compile the step, once per run; on a GPU, with CUDA graphs")
     out: str | None = flag(None, "the results' folder (default: runs/, then the settings)")
-    curves: bool = flag(False, "record each step's losses, C and share of projected tensors")
+    curves: bool = flag(False, "record each step's losses, mean cosine and share of projected tensors")
 
 
 MEDICAL = {"lr": 4e-4, "fusion_lr": 1e-3}  # the recipe's rates on ISIC and ChestX
@@ -126,18 +127,18 @@ def logits(image: Tensor, text: Tensor) -> Tensor:
 def gradients(
     learner: "Learner",
     auxiliary: nn.Module | None,
-    batch: tuple[Prefix, Tensor],
+    batch: tuple[Prefix, Tensor],  # views, as they enter the first tuned block, and their labels
     theta: list[nn.Parameter],  # LoRA's tensors
     phi: list[nn.Parameter],  # the VtT module's
     scale: Tensor,  # 1, except in float16. One scale on both losses changes no cosine and no projection.
 ) -> tuple[list[Tensor], Step]:
-    """One step, up to the update: G_final for each tensor of theta + phi."""
+    """One step, up to the update: the gradient to apply (G_final) for each tensor of theta + phi."""
     views, labels = batch
     with learner.autocast():
         image = learner.encode_image(views, layers=auxiliary is not None)  # f^1 ... f^l: (b, l, e)
         text = learner.encode_text()  # t^1 ... t^l of each class: (ways, l, e)
         if auxiliary is not None:
-            loss_vtt = auxiliary_loss(auxiliary, image.layers, text.layers[labels], labels)  # Eq. 5-14
+            loss_vtt = auxiliary_loss(auxiliary, image.layers, text.layers[labels], labels)  # vtt.VtT.forward
     loss_ce = F.cross_entropy(logits(image.final, text.final), labels)  # Eq. 1, 2
 
     if auxiliary is None:  # plain LoRA, or Eq. 20 after the stop
@@ -159,8 +160,8 @@ def fit(
     auxiliary: nn.Module | None,
     support: "Support",
     on_step: Callable[[int, Step], None] | None = None,  # called after each update, with its number from 1
-    compute: Callable[..., tuple[list[Tensor], Step]] = gradients,  # under --compile, the same as one graph
-    resume: Callable[..., int] | None = None,  # loads a killed fit's state, and gives its number of steps
+    compute: Callable[..., tuple[list[Tensor], Step]] = gradients,  # --compile passes it compiled
+    resume: Callable[..., int] | None = None,  # --save passes what restores a killed fit
 ) -> int | None:
     """Tune the learner. Returns the last step that used L_VtT, if the stop rule ended it."""
     config = learner.config
@@ -181,7 +182,7 @@ def fit(
         if rule.stopped:
             auxiliary = None  # Eq. 20: from here on, L_ce alone
         while True:  # once, unless float16 overflows: then again, at half the scale
-            scale = scaler.scale(torch.ones((), device=device))
+            scale = scaler.scale(torch.ones((), device=device))  # the loss scale: 1 outside float16
             g_final, step = compute(learner, auxiliary, batch, theta, phi, scale)
             for parameter, gradient in zip(theta + phi, g_final, strict=True):
                 parameter.grad = gradient
@@ -192,8 +193,8 @@ def fit(
                 break
         schedule.step()
         if config.stop and step.cosines is not None:
-            C = step.cosines.mean()
-            if rule.observe(C):  # Eq. 18, 19: C is negative on average over the last `window` steps
+            C = step.cosines.mean()  # over all LoRA tensors
+            if rule.observe(C):  # Eq. 18, 19: C is negative on average over up to `window` steps
                 stop_step = number
         if on_step:
             on_step(number, step)
@@ -216,7 +217,7 @@ def run_episode(
     learner: "Learner",
     dataset: episodes.Dataset,
     index: int,
-    fit: Callable[..., int | None] = fit,  # the commands pass the same loop, made faster and watched
+    fit: Callable[..., int | None] = fit,  # the commands pass this same `fit`, with progress and speed added
 ) -> dict[str, Any]:
     """Tune on episode `index`'s support images, and classify its queries. Returns the episode's record."""
     config = learner.config
@@ -257,7 +258,7 @@ class Learner:
     def __init__(self, model: CLIP, config: Config, features: Callable[..., Tensor] | None = None) -> None:
         self.model = model
         self.config = config
-        self.features = features  # from (model, pixels), for a classifier that reads more than f
+        self.features = features  # optional: (model, pixels) to what a classifier gets in f's place
         self.half = HALF_TYPES[config.precision]  # the 16-bit type that the towers compute in, if any
         self.load_image: Callable[[Path, int], Image] = episodes.load_image
         # One at a time, so that a cached feature does not depend on the episode that first needed it.
@@ -315,7 +316,7 @@ class LoRALearner(Learner):
         self.frozen_blocks = len(model.vision.blocks)
         towers = ["vision", "text"] if config.tune == "both" else [config.tune]
         for tower in towers:
-            # A block that Eq. 3 has removed has no attention.
+            # An experiment on Eq. 3 puts an identity in a block's place, which has no attention to adapt.
             blocks = [i for i, block in enumerate(getattr(model, tower).blocks) if hasattr(block, "attn")]
             if config.lora_blocks:
                 blocks = blocks[-config.lora_blocks :]
@@ -349,7 +350,7 @@ class Support:
 
     @cached_property
     def views(self) -> Prefix:
-        """Five per image, already through the blocks that the learner leaves alone."""
+        """Five per image, kept as they enter the first tuned block: by default, just embedded."""
         images = (self.learner.load_image(path, self.learner.model.image_size) for path in self.paths)
         parts = [self.through_frozen_blocks(episodes.views(image, self.rng)) for image in images]
         return Prefix(torch.cat([x.hidden for x in parts]), torch.cat([x.layers for x in parts]))
@@ -498,9 +499,13 @@ def save(
     method: Method | None = None,
 ) -> dict[str, Any]:
     """Not the paper's: fit on all of the images, write a classifier, and return the report's figures."""
-    from own_images import fitting
+    from harness import hardware, settings
+    from own_images.fitting import Job
 
-    return fitting.save(config, method, folder, val, merge, overwrite)
+    config = settings.checked(config)
+    method = method or find_method(config.method)
+    with hardware.own_random_state_and_gradients(config.device):
+        return Job(config, method, Path(folder).expanduser(), val, merge, overwrite).run()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,8 @@ last block's is to give the feature. So the last layer token is the final featur
     image_layers = torch.stack(tokens, 1)  # (b, l, e)
 
 Shapes: b batch, l layers, e the embedding that the towers share, w the text tower's width, n tokens.
-The architecture is the paper's. docs/method.md lists where the authors' release differs from it.
+The equations are the paper's. The layer token and the layout of M1 follow the authors' code, and the
+SSM's sizes are Mamba's usual ones, since the paper gives none of these.
 """
 
 import math
@@ -94,7 +95,7 @@ class Fusion(nn.Module):
         self.m1 = nn.Sequential(
             nn.Linear(width, width), nn.LayerNorm(width), nn.LeakyReLU(0.1), nn.Linear(width, width)
         )
-        self.m2 = nn.Linear(width, width)  # Eq. 6's "MLP" is one layer, as in the release
+        self.m2 = nn.Linear(width, width)  # Eq. 6's "MLP" is one layer, as in the authors' code
         self.positions = nn.Parameter(0.02 * torch.randn(2 * depth, width))
         self.ssm = nn.Sequential(*(MambaBlock(width, backend=backend) for _ in range(2)))
 
@@ -153,7 +154,7 @@ class VtT(nn.Module):
         self.m3 = nn.Linear(embed_dim, text_width)
 
     def absorbed(self, image_layers: Tensor, text_layers: Tensor) -> Tensor:
-        if self.fusion is None:  # otherwise the fusion says what it takes
+        if self.fusion is None:  # then the text is not used, so only the image's tokens are checked
             check_layers(image_layers, image_layers, self.m3.in_features)
         mu = image_layers[:, -1] if self.fusion is None else self.fusion(image_layers, text_layers)  # Eq. 5-9
         A = F.relu(self.m3(mu))  # Eq. 10: the absorb token, (b, w)

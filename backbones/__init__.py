@@ -12,7 +12,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import clip
-from backbones import clash as clash
 from backbones import config, pe_core, resnet, siglip2
 from plumbing.console import say
 from plumbing.download import DownloadError

@@ -8,7 +8,7 @@ docs/reproduce.md says which row of the paper each variant is.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -22,7 +22,7 @@ import vtt
 from clip import CLIP, Features, Prefix
 from episodes import VIEWS
 from experiments import compare
-from experiments.command import command
+from experiments.command import command, plain
 from experiments.fusions import BOTH, TEXT, VISION, Constant, Mean, Released, Remixed, Rescanned
 from experiments.prompts import name_span
 from harness import cli, results
@@ -156,17 +156,15 @@ def runs(
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command(Config, __doc__, argv) as config:
-        flags = asdict(config)
-        variant, values, listing = (flags.pop(key) for key in ("variant", "values", "list"))
-        if listing:
+        if config.list:
             return cli.answer("\n".join(VARIANTS))
         summaries = []
-        for settings, method in runs(variant, train.Config(**flags), values):
+        for settings, method in runs(str(config.variant), plain(config), config.values):
             if config.compile:
                 torch.compiler.reset()  # or a sweep would meet PyTorch's limit on graphs for one function
             summaries.append(train.run(settings, method))
         folders = [Path(summary["folder"]) for summary in summaries]
-        cli.answer(compare.table(folders) if variant in SWEEPS else results.headline(summaries[0]))
+        cli.answer(compare.table(folders) if config.variant in SWEEPS else results.headline(summaries[0]))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from typing import Any
 
 from experiments import figures, lost_layers
 from experiments.command import command
-from experiments.grid import interval
 from experiments.text_layers import Config
 from harness import cli
+from harness.results import interval
 
 ORDER = ["zeroshot", "lora", "vtt"]
 BARS = {"own_cosine": ("its own class", figures.BLUE), "other_cosine": ("the other classes", figures.ORANGE)}

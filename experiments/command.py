@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
 from typing import Any, TypeVar
 
 import train
 from clip import CLIP
 from harness import cli, datasets, hardware, settings
-from harness.runner import load_model
+from harness.datasets import Dataset
+from harness.hardware.speed import FastFit
+from harness.progress import Progress
+from harness.runner import load_model, new_learner
+from harness.steps import History
 from harness.team import join
 
 C = TypeVar("C", bound=train.Config)
@@ -26,3 +32,17 @@ def load(config: C) -> tuple[C, datasets.Dataset, CLIP]:
     device = hardware.find_device(config.device)
     dataset = datasets.named_by(config)
     return hardware.settled(config, device), dataset, load_model(config, dataset, device)
+
+
+def run_alone(method: train.Method, model: CLIP, config: train.Config, data: Dataset, index: int) -> Any:
+    """One episode that is not stored. Its record has the curves."""
+    with Progress(None, config, [], model.device) as progress:
+        history = History(progress)
+        fit = partial(FastFit(train.fit, train.gradients), on_step=history.add)
+        record = train.run_episode(method, new_learner(method, model, config), data, index, fit)
+    return record | {"curves": history.curves()}
+
+
+def plain(config: train.Config) -> train.Config:
+    """Without a command's own flags, which are no settings of its runs."""
+    return train.Config(**{item.name: getattr(config, item.name) for item in fields(train.Config)})

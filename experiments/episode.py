@@ -8,7 +8,6 @@ It takes train.py's flags. If --out is a run's folder, the settings are that run
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -16,13 +15,10 @@ from typing import TYPE_CHECKING, Any
 import train
 from clip import read_json
 from experiments import figures
-from experiments.command import command, load
+from experiments.command import command, load, run_alone
 from harness import cli, results, runner
 from harness.datasets import Dataset
-from harness.hardware.speed import FastFit
-from harness.progress import Progress
 from harness.settings import checked
-from harness.steps import History
 from train import flag
 
 if TYPE_CHECKING:
@@ -66,8 +62,7 @@ def check_replay(folder: Path, config: Config, dataset: Dataset) -> Dataset:
     return dataset
 
 
-def curves(history: History, window: int) -> dict[str, list[float]]:
-    found = history.curves()
+def with_window(found: dict[str, list[float]], window: int) -> dict[str, list[float]]:
     c = found["c"]
     windowed = [fmean(c[max(0, end - window) : end]) for end in range(1, len(c) + 1)]  # Eq. 19
     return found | {"c_windowed": windowed}
@@ -104,22 +99,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise ValueError(f"--method {config.method} takes no steps to plot")
         figure = figures.new(6.4, 6)
         method = train.METHODS[config.method]
-        history = History(config.steps)
         config, dataset, model = load(config)
         dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
         dataset = check_replay(folder, config, dataset) if replay else dataset
-        with Progress(1, config, [], model.device) as progress:
-
-            def watch(number: int, step: train.Step) -> None:
-                history.add(number, step)
-                progress.step(number)
-
-            fit = partial(FastFit(train.fit, train.gradients), on_step=watch)
-            record = train.run_episode(
-                method, runner.new_learner(method, model, config), dataset, config.index, fit
-            )
+        record = run_alone(method, model, config, dataset, config.index)
         numbers = {key: record[key] for key in ("episode", "classes", "accuracy", "stop_step")}
-        numbers |= {"window": config.window, **curves(history, config.window)}
+        numbers |= {"window": config.window, **with_window(record["curves"], config.window)}
         draw(figure, numbers)
         figure.suptitle(f"{figures.title(config, config.method)}: episode {config.index}")
         cli.answer(f"accuracy {record['accuracy']:.2f}%; L_VtT stopped at step: {record['stop_step']}")

@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from harness import results
+from harness.results import interval
 from plumbing import console
 
-FEW = 100  # episodes, below which the interval is Student's
 COLUMN = ("data", "names", "ways", "shots")
 RATES = ("lr", "fusion_lr")  # the recipe changes these with the data set
 LATEX = {c: "\\" + c for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
@@ -24,11 +24,6 @@ def markdown(words: object) -> str:
 
 def latex(words: object) -> str:
     return " ".join(str(words).split()).translate(str.maketrans(LATEX))
-
-
-def interval(values: list[float]) -> float | None:
-    """Half the width of the mean's 95% interval, in every table and figure."""
-    return results.student_interval(values) if 1 < len(values) < FEW else results.interval(values)
 
 
 def estimate(values: list[float], sign: str = "") -> str:
@@ -84,7 +79,7 @@ def table(runs: Sequence[Any], style: str) -> str:
         lines.append([escape(name), *cells])
 
     counts = " to ".join(map(str, sorted({pick(map(len, values.values())) for pick in (min, max)})))
-    note = f"Accuracy in percent over {counts} episodes, with 95% intervals (Student's t below {FEW})."
+    note = f"Accuracy in percent over {counts} episodes, with 95% intervals (Student's t)."
     if not is_latex:
         return f"{console.table(lines[0], lines[1:])}\n\n{note}"
     header, *body = (" & ".join(line) + r" \\" for line in lines)

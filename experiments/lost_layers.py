@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any
 import train
 from experiments import compare, figures, paper
 from experiments.command import command
-from experiments.grid import estimate, interval, markdown
+from experiments.grid import estimate, markdown
 from experiments.text_layers import Config, altered, measured
 from harness import cli, results
+from harness.results import interval
 from plumbing.console import table
 
 if TYPE_CHECKING:

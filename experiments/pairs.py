@@ -8,7 +8,7 @@ It takes train.py's flags. --out holds an ordinary run for each arm, and the arm
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,7 +20,7 @@ import probe
 import train
 from clip import CLIP
 from experiments import ablations, compare, figures, frozen, paper, text_layers
-from experiments.command import command
+from experiments.command import command, plain
 from experiments.grid import estimate
 from harness import cli, hardware, probing, results
 from harness.team import TEAM
@@ -164,11 +164,10 @@ def draw(figure: Any, numbers: dict[str, Any], vtt: compare.Run) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command(Config, __doc__, argv, out="runs/pairs", **PROTOCOL) as config:
-        figure, folder, flags = figures.new(7.5, 3.4), Path(str(config.out)), asdict(config)
-        arms, first, stored = (flags.pop(key) for key in ("arms", "first", "stored"))
-        names = list(dict.fromkeys((arms or "frozen,lora,vtt").replace(",", " ").split()))
-        if not stored:
-            run(train.Config(**flags), folder, names, first)
+        figure, folder = figures.new(7.5, 3.4), Path(str(config.out))
+        names = list(dict.fromkeys((config.arms or "frozen,lora,vtt").replace(",", " ").split()))
+        if not config.stored:
+            run(plain(config), folder, names, config.first)
         runs = {name: compare.Run(folder / name) for name in names}
         numbers = summarise(runs)
         cli.answer(report(numbers, runs["lora"]))

@@ -120,11 +120,6 @@ def check_settings(folder: Path, settings: dict[str, Any]) -> None:
         raise ValueError(message)
 
 
-def interval(values: list[float]) -> float | None:
-    """Half the width of the mean's 95% interval: 1.96 standard errors. One value has none."""
-    return 1.96 * statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-
-
 def student(freedom: int) -> float:
     """The 97.5th percentile of t. With t = sqrt(freedom) tan(angle), the density is a power of the cosine."""
     edges = np.linspace(0, math.pi / 2, 20_001)
@@ -132,8 +127,10 @@ def student(freedom: int) -> float:
     return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
 
 
-def student_interval(values: list[float]) -> float:
-    """`interval` with Student's t in place of 1.96, for two values or more."""
+def interval(values: list[float]) -> float | None:
+    """Half the width of the mean's 95% interval, by Student's t. One value has none."""
+    if len(values) < 2:
+        return None
     return student(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
 
 
@@ -236,14 +233,8 @@ class Results:
                 stored = {"precision": None} | json.loads(file.read_bytes())  # which a summary may lack
                 machine = {key: stored[key] for key in machine}
         figures = {"accuracy": statistics.fmean(values), "ci95": interval(values), "episodes": len(values)}
-        if figures["ci95"] and len(values) < 30:
-            wider = student_interval(values)
-            say(f"with so few episodes, 1.96 standard errors is too narrow: Student's t gives +- {wider:.2f}")
-        fits = [
-            self.records[i]["support_accuracy"]
-            for i in self.wanted
-            if "support_accuracy" in self.records.get(i, {})
-        ]
+        records = [self.records[i] for i in self.wanted]
+        fits = [record["support_accuracy"] for record in records if "support_accuracy" in record]
         figures["unfit_episodes"] = sum(x < 100 for x in fits) if fits else None
         if unfit := figures["unfit_episodes"]:
             say(f"{unfit} of {len(fits)} episodes misclassify a support image, so more --steps may help")

@@ -97,7 +97,7 @@ class Run:
             return
         config, store, loader = self.config, self.store, self.learner.load_image
         progress = Progress(len(store.share), config, store.accuracies(store.share), self.device)
-        self.progress = self.stack.enter_context(progress)
+        self.stack.enter_context(progress)
         tunes = bool(self.learner.parameters())  # if not, each file is read only once
         if not tunes:
             progress.share_encoded = config.ways * config.queries / self.dataset.size
@@ -106,26 +106,21 @@ class Run:
         for index, following in zip_longest(indices, indices[1:]):
             if reads_ahead and following is not None:
                 ahead = draw(self.dataset, config, following)
-                loader.prefetch(
-                    self.dataset.paths(ahead.support + ahead.query), self.learner.model.image_size
-                )
+                paths = self.dataset.paths(ahead.support + ahead.query)
+                loader.prefetch(paths, self.learner.model.image_size)
             self.began = time.perf_counter()
-            self.history = History(config.steps)
+            self.history = History(progress)
             yield index
 
     def watched(self, fit: Callable[..., int | None]) -> Callable[..., int | None]:
-        def on_step(number: int, step: Any) -> None:
-            self.history.add(number, step)
-            self.progress.step(number)
-
-        return partial(fit, on_step=on_step)
+        return partial(fit, on_step=self.history.add)
 
     def record(self, record: Record) -> None:
         record["seconds"] = round(time.perf_counter() - self.began, 3)
         if self.config.curves and self.history.steps:
             record["curves"] = self.history.curves()
         self.store.append(record)
-        self.progress.episode(record["accuracy"])
+        self.history.progress.episode(record["accuracy"])
 
     def summary(self) -> dict[str, Any]:
         return self.store.summarise(

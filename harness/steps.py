@@ -1,31 +1,30 @@
-"""The steps of one fit: kept for their curves, and watched for a loss that diverges."""
+"""The steps of one fit: shown as progress, kept for their curves, and watched for a loss that diverges."""
 
 import math
 from typing import Any
 
 import torch
 
+from harness.progress import Progress
+
 CHECK_EVERY = 25  # steps, since reading a loss stalls a GPU
 
 
 class History:
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
         self.steps: list[Any] = []  # each a `train.Step`
 
     def add(self, number: int, step: Any) -> None:
         """For `train.fit`'s on_step."""
         self.steps.append(step)
-        if number % CHECK_EVERY and number < self.total:
+        self.progress.step(number)
+        if number % CHECK_EVERY and number < self.progress.steps:
             return
-        losses = [
-            x.loss_ce if x.loss_vtt is None else x.loss_ce + x.loss_vtt for x in self.steps[-CHECK_EVERY:]
-        ]
+        losses = [x.loss_ce + (0 if x.loss_vtt is None else x.loss_vtt) for x in self.steps[-CHECK_EVERY:]]
         for at, loss in enumerate(torch.stack(losses).tolist(), number - len(losses) + 1):
             if not math.isfinite(loss):
-                raise FloatingPointError(
-                    f"the loss is not finite ({loss}) at step {at}; lower --lr or --fusion-lr"
-                )
+                raise FloatingPointError(f"the loss is not finite at step {at}; lower --lr or --fusion-lr")
 
     def curves(self) -> dict[str, list[float]]:
         """One value per step. All but loss_ce end with L_VtT."""

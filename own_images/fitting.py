@@ -7,9 +7,8 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
-from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ import probe
 import train
 from backbones import export
 from episodes import VIEWS
-from harness import hardware, probing, settings
+from harness import hardware, probing
 from harness.cli import answer
 from harness.datasets import Dataset, copies
 from harness.hardware.speed import FastFit
@@ -39,73 +38,40 @@ from plumbing.files import atomic
 
 HELD = 300  # images whose views are kept in memory; more are streamed
 USUAL_SIZE = 224  # images are checked before the model loads; at any other size they are decoded again
+IDENTITY = (  # the settings whose hash a stored fit holds, in this order
+    "data model method ways shots queries seed template names steps batch_size lr fusion_lr weight_decay "
+    "rank alpha dropout lora_blocks fusion dgso stop beta window activation tune"
+)
 
 
-IDENTITY = ["data", "model", "method", "ways", "shots", "queries", "seed", "template", "names", "steps"]
-IDENTITY += [
-    "batch_size",
-    "lr",
-    "fusion_lr",
-    "weight_decay",
-    "rank",
-    "alpha",
-    "dropout",
-    "lora_blocks",
-    "fusion",
-]
-IDENTITY += [
-    "dgso",
-    "stop",
-    "beta",
-    "window",
-    "activation",
-    "tune",
-]  # stored fits hold their hash, in this order
-
-
-def save(
-    config: train.Config,
-    method: train.Method | None,
-    folder: str | Path,
-    val: str | None,
-    merge: bool,
-    overwrite: bool,
-) -> dict[str, Any]:
-    config = settings.checked(config)
-    method = method or train.find_method(config.method)
-    if method.classifier not in (train.nearest_text, probing.classify):
-        raise ValueError(f"predict.py classifies by Eq. 1 or the probe, so {method.name} cannot be saved")
-    with hardware.own_random_state_and_gradients(config.device):
-        return Job(config, method, Path(expanduser(folder)), val, merge, overwrite).run()
-
-
+@dataclass
 class Job:
-    """Whatever can be refused is, before the model loads."""
+    """The arguments of `train.save`. Whatever can be refused is, before the model loads."""
 
-    def __init__(
-        self,
-        config: train.Config,
-        method: train.Method,
-        folder: Path,
-        val: str | None,
-        merge: bool,
-        overwrite: bool,
-    ) -> None:
-        self.method, self.folder = method, folder
-        self.merge, self.overwrite = merge, overwrite
+    config: train.Config
+    method: train.Method
+    folder: Path
+    val: str | None
+    merge: bool
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        config, method, folder, merge = self.config, self.method, self.folder, self.merge
         self.is_probe = method.classifier is probing.classify
+        if not self.is_probe and method.classifier is not train.nearest_text:
+            raise ValueError(f"predict.py classifies by Eq. 1 or the probe, so {method.name} cannot be saved")
         if method.name == "zeroshot":
             raise ValueError("--method zeroshot tunes nothing to save: use predict.py --classes")
         if TEAM.get().size > 1:
             raise ValueError("--save is one fit on one device: run it without torchrun")
         if merge and (self.is_probe or config.model == "pe-core"):
             raise ValueError("a probe changes no weights to --merge" if self.is_probe else export.NO_LAYOUT)
-        adapter.check_target(folder, config.model, overwrite)
+        adapter.check_target(folder, config.model, self.overwrite)
         device = hardware.find_device(config.device)
         self.config = config = hardware.settled(config, device)
         scan = hardware.find_scan(device, config.scan)
         self.images = Store(USUAL_SIZE)
-        self.read_images(val)
+        self.read_images(self.val)
         where = hardware.describe(device, config.precision)
         say(f"{method.name} with {config.model} on {where}; scan backend: {scan}; adapter: {folder}")
         sha256 = backbones.weights_hash(config.model)  # now, since the file may change during the fit
@@ -235,7 +201,7 @@ class Job:
         return train.Support(self.learner, paths, labels, rng)
 
     def checkpoint(self, auxiliary: torch.nn.Module | None) -> Checkpoint:
-        flags = {name: getattr(self.config, name) for name in IDENTITY}
+        flags = {name: getattr(self.config, name) for name in IDENTITY.split()}
         described = [flags, asdict(self.card), self.dataset.classes, self.model.device.type, auxiliary]
         identity = hashlib.sha256(json.dumps(described, default=str).encode())
         identity.update(torch.stack(self.thumbnails).numpy().tobytes())
@@ -249,12 +215,11 @@ class Job:
             raise ValueError(f"an adapter holds LoRA alone, so what {self.method.name} tunes cannot be saved")
         untuned = self.logits(self.held_out) if self.held_out else None
         checkpoint = self.checkpoint(auxiliary)
-        history = History(self.config.steps)
+        history = History(self.status)
 
         def on_step(number: int, step: train.Step) -> None:
             history.add(number, step)
             checkpoint.add(step)
-            self.status.step(number)
 
         with tempfile.TemporaryFile(dir=self.folder.resolve().parent) as room:  # held free for the adapter
             room.write(bytes(sum(p.nbytes for p in tuned) + 2**20))

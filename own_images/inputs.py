@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL.Image import Image, Resampling, fromarray
@@ -46,12 +46,14 @@ def unpack(inputs: Iterable[Any], seen: set[Path]) -> Iterator[Path | Image]:
             raise TypeError(f"predict takes paths, PIL images and RGB arrays, not {type(given).__name__}")
 
 
-def read(source: Path | Image, size: int) -> Image:
-    if isinstance(source, Path):
-        return episodes.load_image(source, size)
+def read(source: Path | Image, size: int) -> tuple[Path | None, Image | str]:
+    """Its path if it has one, and its picture or else why that cannot be read."""
+    path = source if isinstance(source, Path) else None
     try:
-        copy: Any = source.copy()  # since showing it may turn it in place
+        if path:
+            return path, episodes.load_image(path, size)
+        copy: Any = cast(Image, source).copy()  # since showing it may turn it in place
         copy.tag_v2 = getattr(source, "tag_v2", {})  # a TIFF's, which say how its values are meant
-        return episodes.as_shown(copy, Path()).resize((size, size), Resampling.BILINEAR)
-    except (OSError, SyntaxError) as error:
-        raise ValueError(f"cannot read a picture ({error})") from None
+        return None, episodes.as_shown(copy, Path()).resize((size, size), Resampling.BILINEAR)
+    except (ValueError, OSError, SyntaxError) as error:
+        return path, str(error) if path else f"cannot read a picture ({error})"

@@ -97,4 +97,4 @@ def test_a_folder_of_the_first_release_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr("backbones.fingerprints", lambda model: [results.read_settings(stored)["model"]])
     summary = train.run(train.Config(**written["config"]))
     assert Path(summary["folder"]).resolve() == stored and results.read_records(stored) == before
-    assert (summary["accuracy"], summary["ci95"]) == (written["accuracy"], written["ci95"])
+    assert (summary["accuracy"], summary["episodes"]) == (written["accuracy"], written["episodes"])

@@ -18,6 +18,7 @@ from conftest import argv, refusal
 from experiments.bench import step
 from experiments.bench.step import Views
 from harness import datasets, results
+from harness.progress import Progress
 from harness.steps import History
 from helpers import CPU, Named, collect, setup, shaped, tuned
 from test_ssm_scan import DEVICE, needs_triton
@@ -292,7 +293,7 @@ def test_a_healthy_episode_seldom_reads_from_the_device(flags, monkeypatch):
     for name in ("item", "tolist", "__bool__", "__float__"):
         real = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, real=real: reads.append(1) or real(x))
-    train.fit(learner, module, support, History(100).add)
+    train.fit(learner, module, support, History(Progress(None, learner.config, [], CPU)).add)
     # C is read when the unread values could outweigh the rest: at steps 1, 2, 4, 8, 16, 32, 57 and 82.
     assert len(reads) == 8 + 100 // 25  # and the losses every 25 steps
 

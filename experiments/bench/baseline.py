@@ -26,11 +26,8 @@ class Baseline:
 
         self.config, self.device, ours = learner.config, learner.model.device, adapters(learner.model)
         config, targets = self.config, [their_name(name) for name in ours]
-        self.model: Any = transformers.AutoModel.from_pretrained(
-            config.model,
-            attn_implementation="sdpa",
-            use_kernels=False,  # which it would download
-        )
+        offline: Any = {"attn_implementation": "sdpa", "use_kernels": False}  # no kernels from the hub
+        self.model: Any = transformers.AutoModel.from_pretrained(config.model, **offline)
         options = {"r": config.rank, "lora_alpha": config.alpha, "lora_dropout": config.dropout}
         peft.get_peft_model(self.model, peft.LoraConfig(**options, use_rslora=True, target_modules=targets))
         self.model.to(self.device).train()

@@ -1,10 +1,8 @@
 """What must be right on a GPU before anything is timed: the default command, and attention's gradients."""
 
 import warnings
-from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +37,7 @@ def attention_passes(qkv: Tensor, dy: Tensor) -> list[Tensor]:
 def attention(device: torch.device, batch_size: int) -> None:
     """Each fused kernel against the math backend in float32. CLIP's last block asks with one token."""
     dtype = getattr(torch, hardware.find_precision(device))
-    choices: dict[str, Any] = {"PyTorch's choice": None} | {kernel.name.lower(): kernel for kernel in KERNELS}
+    choices = {"PyTorch's choice": [*KERNELS, SDPBackend.MATH]} | {x.name.lower(): [x] for x in KERNELS}
     torch.manual_seed(0)
     qkv = torch.randn(batch_size, 197, 3, 12, 64, device=device, dtype=dtype)
     for queries in (1, 197):
@@ -47,15 +45,12 @@ def attention(device: torch.device, batch_size: int) -> None:
         dy = torch.randn(batch_size, 12, queries, 64, device=device, dtype=dtype)
         with sdpa_kernel(SDPBackend.MATH):
             exact = attention_passes(qkv.float(), dy)
-        for name, kernel in choices.items():
+        for name, kernels in choices.items():
             try:
-                with (
-                    warnings.catch_warnings(action="ignore"),
-                    sdpa_kernel(kernel) if kernel else nullcontext(),
-                ):
+                with warnings.catch_warnings(action="ignore"), sdpa_kernel(kernels):
                     found = attention_passes(qkv, dy)
             except RuntimeError as error:
-                if kernel is None:
+                if len(kernels) > 1:
                     raise
                 answer(f"{name} does not run here: {str(error).splitlines()[0]:.100}")
             else:

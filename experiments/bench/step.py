@@ -72,13 +72,12 @@ class Case:
     def gradients(self, with_vtt: bool = True, compile: bool = False, scale: float = 1) -> list[Tensor]:
         """L_ce, then with the VtT module L_VtT and the cosines, then the gradients that the update takes."""
         device, module = self.labels.device, self.module if with_vtt else None
+        theta = self.learner.parameters()
         phi = list(self.module.parameters()) if with_vtt else []
         compute = compiled(train.gradients, device) if compile else train.gradients
         factor = torch.tensor(float(scale), device=device)
         with nullcontext() if compile else swap_in_fast_layers(self.learner.model, self.learner.half):
-            g_final, values = compute(
-                self.learner, module, self.batch, self.learner.parameters(), phi, factor
-            )
+            g_final, values = compute(self.learner, module, self.batch, theta, phi, factor)
         return [x.clone() for x in values if x is not None] + [g / scale for g in g_final if g is not None]
 
 
@@ -155,12 +154,7 @@ def check(case: Case, compile: bool) -> None:
 
 
 def compare(
-    name: str,
-    device: torch.device,
-    batch_size: int,
-    rounds: int,
-    compile: bool,
-    precision: str = "auto",
+    name: str, device: torch.device, batch_size: int, rounds: int, compile: bool, precision: str = "auto"
 ) -> None:
     answer(f"\nA step with L_VtT, {name}'s shape, batch {batch_size}, {hardware.describe(device, precision)}")
     each = 50 if device.type == "cuda" else 1
@@ -181,14 +175,11 @@ def compare(
         for on in [False, True] if compile else [False]:
             learner = copy.copy(case.learner)
             learner.config = replace(learner.config, compile=on)
-            fit = partial(
-                FastFit(train.fit, train.gradients), learner, case.module, Views(learner, *case.batch)
-            )
+            support = Views(learner, *case.batch)
+            fit = partial(FastFit(train.fit, train.gradients), learner, case.module, support)
             contenders["ours, --compile" if on else "ours"] = fit
         weights = sum(p.nbytes for p in case.learner.model.parameters())
         answer(f"Peaks leave out the weights, {weights / 1e6:,.0f} MB.")
         start = clock(device)
         race(contenders, device, rounds, each)
-        answer(
-            f"With the warm-up{' and compiling' if compile else ''}, that took {clock(device) - start:.0f} s."
-        )
+        answer(f"With the warm-up and any compiling, that took {clock(device) - start:.0f} s.")

@@ -15,10 +15,10 @@ from helpers import numbers, tuned
 
 def test_the_episodes_curves_by_hand():
     cosines = torch.tensor([[1, 1], [0.5, -0.1], [-0.6, -0.2]])
-    history = History(4)
+    history = History(None)
     history.steps = [train.Step(torch.ones(()), torch.zeros(()), row) for row in cosines]
-    history.add(4, train.Step(torch.ones(())))
-    found = episode.curves(history, window=2)
+    history.steps.append(train.Step(torch.ones(())))
+    found = episode.with_window(history.curves(), window=2)
     assert found["c"] == pytest.approx([1, 0.2, -0.4])
     assert found["c_windowed"] == pytest.approx([1, 0.6, -0.1])
     assert found["share_projected"] == [0, 0.5, 1]

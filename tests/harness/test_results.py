@@ -43,13 +43,12 @@ def test_records_summary_and_printed_line_agree(flags, capsys):
         right = np.array(record["predictions"]) == [path.split("/")[0] for path in record["query"]]
         assert record["accuracy"] == pytest.approx(100 * right.mean())
     values = np.array([record["accuracy"] for record in records])
-    mean, ci95 = values.mean(), 1.96 * values.std(ddof=1) / 3**0.5
-    assert ci95 > 0 and (summary["accuracy"], summary["ci95"]) == pytest.approx((mean, ci95))
+    mean, ci95 = values.mean(), scipy.stats.t.ppf(0.975, 2) * values.std(ddof=1) / 3**0.5
+    assert ci95 > 0 and (summary["accuracy"], summary["ci95"]) == pytest.approx((mean, ci95), rel=1e-5)
     assert summary.items() >= {"format": 1, "episodes": 3, "device": "cpu", "scan_backend": "torch"}.items()
     assert summary["config"].items() >= flags.items() and "torch" in summary["versions"]
     out, err = capsys.readouterr()
     assert out == f"accuracy {mean:.2f} +- {ci95:.2f}% (95% interval, 3 episodes)\n"
-    assert f"Student's t gives +- {4.3027 * values.std(ddof=1) / 3**0.5:.2f}" in err
     assert "scan backend: torch" in err and f"| mean {mean:.2f}% | 0 s left" in err
 
 
