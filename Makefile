@@ -1,8 +1,5 @@
 PYTHON ?= python3
 BIN = .venv/bin
-DATA ?= eurosat
-SHOTS ?= 5
-OUT = runs/table2/$(DATA)-$(SHOTS)shot
 
 .PHONY: demo table2 test lint gpu
 
@@ -10,9 +7,7 @@ demo: .venv/.run
 	$(BIN)/python -m experiments.demo
 
 table2: .venv/.run
-	$(BIN)/python train.py --data $(DATA) --shots $(SHOTS) --method lora --out $(OUT)/lora $(FLAGS)
-	$(BIN)/python train.py --data $(DATA) --shots $(SHOTS) --method vtt --out $(OUT)/vtt $(FLAGS)
-	$(BIN)/python -m experiments.compare $(OUT)/lora $(OUT)/vtt
+	@$(BIN)/python -m experiments.table2 $(if $(DATA),--data $(DATA)) $(if $(SHOTS),--shots $(SHOTS)) $(FLAGS)
 
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal

@@ -28,7 +28,7 @@ from harness.datasets import folders
 from own_images import adapter, checks, kept_probe, report
 from own_images.inputs import find_images, read, unpack
 from own_images.kept_probe import Kept
-from own_images.spreadsheet import write_rows
+from own_images.spreadsheet import keep_earlier, write_rows
 from own_images.store import Store
 from plumbing.console import StatusLine, say
 
@@ -42,7 +42,7 @@ class Prediction(NamedTuple):
 
 class Classifier:
     def __init__(
-        self, model: CLIP, prompts: dict[str, str], precision: str = "auto", probe: Kept | None = None
+        self, model: CLIP, prompts: dict[str, str], precision: str = "float32", probe: Kept | None = None
     ) -> None:
         """`prompts` maps each label to its whole prompt. With no `probe`, it classifies by Eq. 1."""
         datasets.check_prompts(prompts, model.tokenize)
@@ -56,7 +56,7 @@ class Classifier:
 
     @classmethod
     def load(
-        cls, folder: str | Path, model: str | None = None, device: str = "auto", precision: str = "auto"
+        cls, folder: str | Path, model: str | None = None, device: str = "auto", precision: str = "float32"
     ) -> Self:
         """From train.py --save. `model` says where the backbone is, if it has moved."""
         folder, where = Path(os.path.expanduser(folder)), hardware.find_device(device)
@@ -74,7 +74,7 @@ class Classifier:
         template: str = train.Config.template,
         device: str = "auto",
         activation: str | None = None,
-        precision: str = "auto",
+        precision: str = "float32",
     ) -> Self:
         """From the classes' names alone."""
         settings.check_template(template)
@@ -151,7 +151,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--activation", choices=ACTIVATIONS, help="with --classes, for weights with no config beside them")
     add("--batch-size", type=cli.count, default=32, help="default: 32")
     add("--device", default="auto", help="cpu, cuda, cuda:1, ...")
-    add("--precision", choices=hardware.PRECISIONS, default="auto", help="as for train.py (default: auto)")
+    add("--precision", choices=hardware.PRECISIONS, default="float32", help="default: float32")
     args = parser.parse_args(argv)
     if args.adapter is not None and (args.template or args.activation):
         parser.error("an adapter brings its own template and activation")
@@ -196,6 +196,8 @@ def label(args: argparse.Namespace) -> None:
                 status.show(f"{done:,}/{len(files):,} images", keep=done == len(files))
         if failed == len(files):  # raised in here, so that an earlier CSV stays
             raise ValueError(f"no image could be read, so {args.out or 'the output'} is not written")
+        if failed and (earlier := keep_earlier(args.out)):
+            status.note(f"some images failed, so the earlier {args.out} is kept as {earlier}")
     counted = f"{unfamiliar:,} of {len(files) - failed:,} images are unfamiliar: unlike all training images"
     if failed:
         lost = f"error: {failed:,} of {len(files):,} images could not be read; the rest are labelled"

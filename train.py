@@ -100,6 +100,8 @@ class Config:
     device: str = flag("auto", "cpu, cuda, cuda:1, mps, ...")
     compile: bool = flag(False, "compile the step, once per run; on a GPU, with CUDA graphs")
     out: str | None = flag(None, "the results' folder (default: runs/, then the settings)")
+    accept_changes: bool = flag(False, "go on with stored work whose code or images changed harmlessly")
+    shard: str | None = flag(None, "i/N, with i from 0: run only the episodes whose index is i modulo N")
     curves: bool = flag(False, "record each step's losses, mean cosine and share of projected tensors")
 
 
@@ -230,13 +232,13 @@ def run_episode(
     with torch.no_grad():
         queries = learner.encode_queries(dataset.paths(episode.query))  # (queries, e)
         labels = torch.tensor(episode.query_labels, device=queries.device)
-        scores = method.classifier(learner, auxiliary, support, queries)  # (queries, ways)
+        scores = classify(method, learner, auxiliary, support, queries, episode.seed)  # (queries, ways)
         record = {
             "episode": index,
             "classes": episode.classes,
             "support": episode.support,
             "query": episode.query,
-            "predictions": [episode.classes[label] for label in finite(scores).argmax(1).tolist()],
+            "predictions": [episode.classes[label] for label in scores.argmax(1).tolist()],
             "accuracy": accuracy(scores, labels),
             "stop_step": stop_step,
         }
@@ -245,6 +247,15 @@ def run_episode(
             fitted = nearest_text(learner, auxiliary, support, learner.encode_queries(support.paths))
             record["support_accuracy"] = accuracy(fitted, support.image_labels)
     return record | measured
+
+
+def classify(
+    method: "Method", learner: "Learner", auxiliary: Any, support: "Support", queries: Tensor, seed: int
+) -> Tensor:
+    """The queries stand class by class, so the classifier gets them shuffled. The scores are put back."""
+    order = torch.randperm(len(queries), generator=torch.Generator().manual_seed(seed))
+    scores = method.classifier(learner, auxiliary, support, queries[order])
+    return finite(scores)[order.argsort()]
 
 
 # ---- A method has three parts: a learner, an auxiliary loss and a classifier ----
@@ -473,20 +484,22 @@ def find_method(name: str) -> Method:
     return METHODS[name]
 
 
-def run(config: Config, method: Method | None = None, first: int = 0) -> dict[str, Any]:
-    """Run the episodes that the results folder lacks, and return the summary.
+def run(
+    config: Config, method: Method | None = None, on_step: Callable[[Any], None] | None = None, first: int = 0
+) -> dict[str, Any]:
+    """Run the episodes that the results folder lacks, from index `first`, and return the summary.
 
-    `method` replaces --method, and `first` is the index of the first episode.
+    `method` replaces --method. `on_step` gets a `harness.steps.Moment` after each update.
     """
     from harness import runner, settings
     from harness.hardware.speed import FastFit
 
     config = settings.checked(config)
     method = method or find_method(config.method)
-    fast_fit = FastFit(fit, gradients)
-    with runner.start(config, method, first) as job:
+    with runner.start(config, method, first, episode=run_episode, prompts=episodes.Dataset) as job:
+        fast_fit = FastFit(job.watched(fit, classify, on_step), gradients)
         for index in job.pending():
-            job.record(run_episode(method, job.learner, job.dataset, index, job.watched(fast_fit)))
+            job.record(run_episode(method, job.learner, job.dataset, index, fast_fit))
         return job.summary()
 
 
@@ -517,9 +530,10 @@ class Flags(Config):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    from harness import cli, results, team
+    from harness import cli, hardware, results, team
 
     flags = cli.parse(Flags, list(PRESETS), __doc__, argv)
+    hardware.keep_freed_memory()
     with cli.plain_errors(), team.join():
         if options := cli.take_save_options(flags):
             save(configure(**flags), **options)

@@ -19,8 +19,9 @@ from plumbing.hub import HubFile
 
 MERGES = Path(__file__).with_name("clip_merges.txt.gz")
 OPEN_CLIP = "open_clip_model.safetensors"
+Loader = Callable[[Path, str | None, Path], clip.CLIP]
 # A tensor that only this family has: its loader, from (weights, activation, the tokenizer's file).
-FAMILIES: dict[str, Callable[[Path, str | None, Path], clip.CLIP]] = {
+FAMILIES: dict[str, Loader] = {
     "vision_model.head.probe": siglip2.load,
     "visual.trunk.attn_pool.latent": pe_core.load,
     "visual.attnpool.c_proj.weight": resnet.load,
@@ -39,11 +40,12 @@ class Pretrained(NamedTuple):
     activation: str
     tokenizer: HubFile | None = None
     in_transformers: str | None = None  # the same weights, for peft to load an adapter onto
+    loader: Loader | None = None  # if given, a finished run is known without the download
 
 
 def openai(vit: str, commit: str, size: int, sha256: str) -> Pretrained:
     weights = HubFile(f"timm/vit_{vit}_clip_224.openai", commit, OPEN_CLIP, size, sha256)
-    return Pretrained(weights, "quick_gelu", in_transformers=f"openai/clip-vit-{vit.replace('_', '-')}")
+    return Pretrained(weights, "quick_gelu", None, f"openai/clip-vit-{vit.replace('_', '-')}", clip.load)
 
 
 SIGLIP2 = ("google/siglip2-base-patch16-224", "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2")
@@ -61,7 +63,7 @@ MODELS = {
         "gelu_pytorch_tanh",
         HubFile(*SIGLIP2, "tokenizer.json", 34_363_039,
                 "cb9140fae3ac5122c972d37adf83e1248471a38147ad76f8215c8872c6fd8322"),
-        SIGLIP2[0],
+        SIGLIP2[0], siglip2.load,
     ),
     "pe-core": Pretrained(
         HubFile("timm/PE-Core-B-16", "0038414f37721c5eafc1a5e0da802d291c909de3", OPEN_CLIP, None, None),
@@ -70,7 +72,7 @@ MODELS = {
     "clip-rn50": Pretrained(
         HubFile("timm/resnet50_clip.openai", "ec3d92cf63a5f9d591f0d611b736895966c73076", OPEN_CLIP,
                 408_291_932, "da0baa37fb2211eee5729ab69ed587eb10d48f5b7076ceeed01552fc3d4cb4ee"),
-        "quick_gelu",
+        "quick_gelu", loader=resnet.load,
     ),
     "clip-rn101": Pretrained(
         HubFile("timm/resnet101_clip.openai", "main", OPEN_CLIP, None, None), "quick_gelu"
@@ -176,9 +178,15 @@ def has_tensor(weights: Path, key: str) -> bool:
         return False  # clip.load says what is wrong with it
 
 
-def find_loader(weights: Path) -> Callable[[Path, str | None, Path], clip.CLIP]:
+def find_loader(weights: Path) -> Loader:
     """Of several that fit, the last to be added."""
     return next((load for key, load in reversed(FAMILIES.items()) if has_tensor(weights, key)), clip.load)
+
+
+def loader_of(model: str) -> Loader:
+    if named := MODELS.get(model):
+        return named.loader or find_loader(fetch(model, named.weights))
+    return find_loader(local_weights(model))
 
 
 def check_layout(weights: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 import clip
+from clip import CLIP
 from plumbing.console import say
 
 # Settings that are read, that the tensors show, or that change no feature here.
@@ -100,7 +101,7 @@ def check_transformers(file: Path, kind: str) -> None:
         refuse(file, "eos_token_id, where text is pooled,", end)
 
 
-def check_tokenizer(folder: Path, model: clip.CLIP) -> None:
+def check_tokenizer(folder: Path, model: CLIP) -> None:
     """CLIP's tokenizer comes with this project. Another one counts if it has the size of this model's."""
     ours, rows = model.tokenizer, model.text.words.num_embeddings
     assert isinstance(ours, clip.Tokenizer)
@@ -120,7 +121,7 @@ def check_tokenizer(folder: Path, model: clip.CLIP) -> None:
         say(f"no tokenizer in {folder} fits the model's {rows:,} words, so CLIP's own is used")
 
 
-def check_heads(folder: Path, model: clip.CLIP, open_clip: bool) -> None:
+def check_heads(folder: Path, model: CLIP, open_clip: bool) -> None:
     """For weights without their own library's config: the other library's may still know the heads."""
     other = read(folder / ("config.json" if open_clip else "open_clip_config.json"))
     if not ("vision_config" in other if open_clip else other):
@@ -158,7 +159,7 @@ def read_processor(folder: Path) -> dict[str, Any]:
     return nested or read(folder / "preprocessor_config.json")
 
 
-def statistics(folder: Path, family: type[clip.CLIP]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def statistics(folder: Path, family: type[CLIP]) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and deviation for pixels in 0 to 1: as either library's files state them, or the family's."""
     stated = read(folder / "open_clip_config.json").get("preprocess_cfg") or {}
     processor = read_processor(folder)
@@ -174,7 +175,7 @@ def statistics(folder: Path, family: type[clip.CLIP]) -> tuple[tuple[float, ...]
     return (family.mean, family.std) if usual else (mean, std)
 
 
-def apply(folder: Path, model: clip.CLIP, open_clip: bool) -> None:
+def apply(folder: Path, model: CLIP, open_clip: bool) -> None:
     """To a model just built from the weights in `folder`."""
     own = folder / ("open_clip_config.json" if open_clip else "config.json")
     is_clip = isinstance(model.tokenizer, clip.Tokenizer)

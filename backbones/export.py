@@ -1,6 +1,7 @@
 """The way back: a CLIP or SigLIP 2 in transformers' names, as a checkpoint that it and we both load."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,8 @@ def save(model: clip.CLIP, folder: Path) -> None:
     save_file(their_weights(model), folder / "model.safetensors", {"format": "pt"})
     write_json(folder / "config.json", their_config(model))
     write_json(folder / "preprocessor_config.json", their_preprocessor(model))
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # which safetensors left private
+    with suppress(OSError):  # some disks know no permissions
+        shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors left it private
 
 
 def save_tokenizer(model: clip.CLIP, folder: Path) -> None:

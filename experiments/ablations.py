@@ -21,7 +21,7 @@ import train
 import vtt
 from clip import CLIP, Features, Prefix
 from episodes import VIEWS
-from experiments import compare
+from experiments import compare, figures, sweeps
 from experiments.command import command, plain
 from experiments.fusions import BOTH, TEXT, VISION, Constant, Mean, Released, Remixed, Rescanned
 from experiments.prompts import name_span
@@ -124,7 +124,7 @@ VARIANTS = [*SWITCHES, *PARTS, *SWEEPS]
 
 
 @dataclass(frozen=True)
-class Config(train.Config):
+class Config(figures.Config):
     variant: str | None = flag(None, "one of --list")
     values: str | None = flag(None, "a sweep's values, with commas between")
     list: bool = flag(False, "print the variants, one a line")
@@ -158,6 +158,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command(Config, __doc__, argv) as config:
         if config.list:
             return cli.answer("\n".join(VARIANTS))
+        if config.plot and config.variant not in SWEEPS:
+            raise ValueError(f"--plot is for {' and '.join(SWEEPS)}")
+        figure = config.plot and figures.new(4.5, 3.2, config.plot)
         summaries = []
         for settings, method in runs(str(config.variant), plain(config), config.values):
             if config.compile:
@@ -165,6 +168,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             summaries.append(train.run(settings, method))
         folders = [Path(summary["folder"]) for summary in summaries]
         cli.answer(compare.table(folders) if config.variant in SWEEPS else results.headline(summaries[0]))
+        if figure:
+            figures.save(figure, sweeps.draw(figure, list(map(compare.Run, folders))), str(config.plot))
 
 
 if __name__ == "__main__":

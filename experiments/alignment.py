@@ -14,7 +14,7 @@ from typing import Any
 
 from experiments import figures, lost_layers
 from experiments.command import command
-from experiments.text_layers import Config
+from experiments.lost_layers import Config
 from harness import cli
 from harness.results import interval
 
@@ -24,7 +24,7 @@ BARS = {"own_cosine": ("its own class", figures.BLUE), "other_cosine": ("the oth
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command(Config, __doc__, argv) as config:
-        figure, numbers = figures.new(5.5, 3.6), dict[str, Any]()
+        figure, numbers = figures.new(5.5, 3.6, config.plot), dict[str, Any]()
         for method in ORDER[: ORDER.index(config.method) + 1]:
             out = config.out and str(Path(config.out, method))
             records = lost_layers.run(replace(config, method=method, out=out))[1]
@@ -46,7 +46,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             title=figures.title(config, episodes=len(records)),
         )
         figure.legend(frameon=False, loc="outside lower center", ncols=2)
-        figures.save(figure, {"episodes": len(records), **numbers}, config.out or "runs/figures", "alignment")
+        figures.save(
+            figure,
+            {"episodes": len(records), **numbers},
+            config.plot or Path(config.out or "runs/figures", "alignment.png"),
+        )
 
 
 if __name__ == "__main__":

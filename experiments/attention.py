@@ -59,6 +59,7 @@ def parse(argv: Sequence[str] | None) -> Any:
     add("--activation", choices=ACTIVATIONS, help="for weights with no config beside them")
     add("--device", default="auto", help="cpu, cuda, cuda:1, ...")
     add("--out", type=cli.path, default="runs/figures", metavar="DIR", help="default: runs/figures")
+    add("--plot", type=cli.path, metavar="FILE", help=figures.PLOT)
     return parser.parse_args(argv)
 
 
@@ -95,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         known = known | (card.classes if card else {})  # as in training
         words = [known.get(label) or datasets.readable(label) for label in labels]
         prompts = [config.template.replace("{}", name) for name in words]
-        figure = figures.new(2.1 * (3 + len(args.adapter)), 2.5 * len(files) + 0.2)
+        figure = figures.new(2.1 * (3 + len(args.adapter)), 2.5 * len(files) + 0.2, args.plot)
         pictures = [episodes.load_image(file, 224) for file in files]
 
         name, maps = args.model or (card.model if card else config.model), []
@@ -114,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 axes.set_title(f"{title}\nsimilarity {found[row]['similarity']:.3f}", fontsize="small")
         numbers = {"method": "Grad-CAM", "images": list(map(str, files))}
         listed = [{"title": title, "maps": found} for title, found in maps]
-        figures.save(figure, {**numbers, "columns": listed}, args.out, "attention")
+        figures.save(figure, {**numbers, "columns": listed}, args.plot or Path(args.out, "attention.png"))
 
 
 if __name__ == "__main__":

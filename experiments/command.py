@@ -22,6 +22,7 @@ C = TypeVar("C", bound=train.Config)
 @contextmanager
 def command(kind: type[C], description: str, argv: Sequence[str] | None, **defaults: Any) -> Iterator[C]:
     """Yield the flags as a `kind`, with train.py's presets, plain errors and sharing under torchrun."""
+    hardware.keep_freed_memory()
     with cli.plain_errors(), join():
         flags = defaults | cli.parse(kind, list(train.PRESETS), description, argv, defaults)
         yield settings.checked(kind(**train.recipe(**flags)))

@@ -7,17 +7,19 @@ It takes train.py's flags. If --out is a run's folder, the settings are that run
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 import train
-from clip import read_json
 from experiments import figures
-from experiments.command import command, load, run_alone
-from harness import cli, results, runner
+from experiments.command import command, load, plain, run_alone
+from harness import cli, origin, results
 from harness.datasets import Dataset
+from harness.resuming import SOURCES, Claim
 from harness.settings import checked
 from train import flag
 
@@ -26,19 +28,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Config(train.Config):
+class Config(figures.Config):
     index: int = flag(0, "which of the run's episodes", least=0)
 
 
 def stored_config(folder: Path, given: dict[str, Any]) -> Config:
     """The run's settings, under the flags that were given. Those can say where its data and model are now."""
-    settings, sources = results.read_settings(folder), read_json(folder / "settings.json").get("sources")
-    if sources is None and (folder / "summary.json").is_file():
-        sources = read_json(folder / "summary.json").get("config")
-    flags = {key: x for key, x in settings.items() if key not in ("data", "model", "names")}
+    stored = results.Stored(folder)
+    flags = {key: x for key, x in stored.settings.items() if key not in ("data", "model", "names")}
+    flags["precision"] = stored.origin.precision
     flags = {key: x for key, x in flags.items() if x is not None}
     flags["method"] = str(flags.get("method")).removesuffix("+measures")  # a sweep's run trains alike
-    flags |= {key: x for key, x in (sources or {}).items() if key in results.SOURCES}
+    flags |= {key: x for key, x in stored.sources.items() if key in SOURCES}
     if flags.get("method") not in (*train.METHODS, "probe"):
         raise ValueError(
             f"{folder} is a run of {flags.get('method')}, and only train.py's methods can be replayed"
@@ -52,13 +53,18 @@ def stored_config(folder: Path, given: dict[str, Any]) -> Config:
     return checked(Config(**flags | {key: x for key, x in given.items() if key != "preset"}))
 
 
-def check_replay(folder: Path, config: Config, dataset: Dataset) -> Dataset:
-    """The run's data with the run's words for its classes, once all is seen to be the same."""
+def check_replay(folder: Path, config: Config, dataset: Dataset, device: torch.device) -> Dataset:
+    """The run's data with the run's words for its classes, once all but the code is seen to be the same."""
+    stored = results.Stored(folder)
     if not config.names:
-        dataset = replace(dataset, names=results.read_settings(folder).get("names", {}))
-    flags = {key: x for key, x in asdict(config).items() if key != "index"}
-    flags["method"] += "+measures" * results.read_settings(folder)["method"].endswith("+measures")
-    results.check_settings(folder, results.locate(flags, runner.identify(flags, dataset))[0])
+        dataset = replace(dataset, names=stored.settings.get("names", {}))
+    method = replace(train.METHODS[config.method], name=stored.settings["method"])
+    if method.name.removesuffix("+measures") != config.method:
+        raise ValueError(f"{folder} is a run of {method.name}, not of {config.method}")
+    here = origin.of_command(plain(config), method, dataset, device)
+    claim = Claim(config, dataset, replace(here, code=None))
+    if changes := claim.changes(stored):
+        raise claim.refusal(folder, changes)
     return dataset
 
 
@@ -97,20 +103,25 @@ def main(argv: Sequence[str] | None = None) -> None:
             config = stored_config(folder, cli.parse(Config, list(train.PRESETS), __doc__, argv))
         if config.method in ("zeroshot", "probe"):
             raise ValueError(f"--method {config.method} takes no steps to plot")
-        figure = figures.new(6.4, 6)
+        figure = figures.new(6.4, 6, config.plot)
         method = train.METHODS[config.method]
         config, dataset, model = load(config)
         dataset = dataset.for_episodes(config.ways, config.shots + config.queries)
-        dataset = check_replay(folder, config, dataset) if replay else dataset
-        record = run_alone(method, model, config, dataset, config.index)
+        dataset = check_replay(folder, config, dataset, model.device) if replay else dataset
+        stored = results.read_records(folder).get(config.index, {}) if replay else {}
+        record = stored if "curves" in stored else run_alone(method, model, config, dataset, config.index)
         numbers = {key: record[key] for key in ("episode", "classes", "accuracy", "stop_step")}
         numbers |= {"window": config.window, **with_window(record["curves"], config.window)}
         draw(figure, numbers)
         figure.suptitle(f"{figures.title(config, config.method)}: episode {config.index}")
         cli.answer(f"accuracy {record['accuracy']:.2f}%; L_VtT stopped at step: {record['stop_step']}")
-        if replay and (stored := results.read_records(folder).get(config.index)):
+        if stored and stored is not record:
             cli.answer(f"the run recorded {stored['accuracy']:.2f}%, and the step {stored.get('stop_step')}")
-        figures.save(figure, numbers, folder, f"episode-{config.index}" if replay else "episode")
+        figures.save(
+            figure,
+            numbers,
+            config.plot or folder / (f"episode-{config.index}.png" if replay else "episode.png"),
+        )
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from torch import Tensor
 import episodes
 import probe
 import train
+from clip import CLIP
 from experiments import compare, grid
 from experiments.command import command, load
 from harness import cli, probing
@@ -39,6 +40,18 @@ def nearest_mean(learner: train.Learner, auxiliary: Any, support: Any, queries: 
 
 
 CLASSIFIERS: dict[str, Any] = {"zeroshot": zero_shot, "nearest-mean": nearest_mean, "probe": probing.classify}
+
+
+class Sharing:
+    """Builds probe learners that share one cache of encoded images."""
+
+    def __call__(self, model: CLIP, config: train.Config) -> train.Learner:
+        learner = train.find_method("probe").learner(model, config)
+        learner.frozen_image = vars(self).setdefault("frozen_image", learner.frozen_image)
+        return learner
+
+    def __getstate__(self) -> None:
+        """The cache is no part of a run's origin."""
 
 
 def coverage(learner: train.Learner, dataset: Dataset, draws: int = 200) -> str:
@@ -63,7 +76,8 @@ def coverage(learner: train.Learner, dataset: Dataset, draws: int = 200) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     with command(train.Config, __doc__, argv, method="probe") as config:
         config, dataset, model = load(config)
-        learner = new_learner(train.find_method("probe"), model, config)
+        shared = train.Method("probe", Sharing())
+        learner = new_learner(shared, model, config)
         runs = []
         paths = dataset.for_episodes(config.ways, 1 + config.queries).labelled()[0]
         start = time.perf_counter()
@@ -73,9 +87,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         for shots in (1, 5):
             for name, classifier in CLASSIFIERS.items():
                 out = config.out and str(Path(config.out, f"{name}-{shots}shot"))
-                learner.config = replace(config, shots=shots, out=out)
-                method = train.Method(name, lambda *_: learner, None, classifier)
-                runs.append(compare.Run(Path(train.run(learner.config, method)["folder"])))
+                method = replace(shared, name=name, classifier=classifier)
+                summary = train.run(replace(config, shots=shots, out=out), method)
+                runs.append(compare.Run(Path(summary["folder"])))
             seconds = sum(record["seconds"] for record in runs[-1].records.values())
             cli.answer(f"the probe's {shots}-shot episodes took {seconds:.0f} s more")
         cli.answer(grid.table(runs, "markdown"))

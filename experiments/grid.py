@@ -1,17 +1,26 @@
-"""A paper's table of runs: methods by data sets, in Markdown or LaTeX."""
+"""Runs as a table in the paper's shape: methods by data sets for each task, in Markdown or LaTeX."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from harness import results
+from harness.origin import ADDED
 from harness.results import interval
+from harness.survey import digest
 from plumbing import console
 
-COLUMN = ("data", "names", "ways", "shots")
-RATES = ("lr", "fusion_lr")  # the recipe changes these with the data set
+SETS = {
+    "isic": "ISIC",
+    "eurosat": "EuroSAT",
+    "cropdisease": "CropDisease",
+    "chestx": "ChestX",
+}  # as in Table 2
+METHODS = {"lora": "LoRA", "vtt": "LoRA + VtT", "zeroshot": "Zero-shot", "probe": "Probe"}
+METHODS |= {"maple": "MaPLe", "maple+vtt": "MaPLe + VtT"}
+BY_COLUMN = {"lr", "fusion_lr", "data", "names", "precision"}  # these may change with the data set
 LATEX = {c: "\\" + c for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
 LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
@@ -26,62 +35,171 @@ def latex(words: object) -> str:
     return " ".join(str(words).split()).translate(str.maketrans(LATEX))
 
 
+class Estimate(NamedTuple):
+    mean: float
+    half: float | None  # of its 95% interval
+
+    def text(self, sign: str = "", bold: str = "{}", plus_minus: str = "±") -> str:
+        spread = "" if self.half is None else f" {plus_minus} {self.half:.2f}"
+        return bold.format(f"{self.mean:{sign}.2f}") + spread
+
+
 def estimate(values: list[float], sign: str = "") -> str:
-    half = interval(values)
-    return f"{fmean(values):{sign}.2f}" + ("" if half is None else f" ± {half:.2f}")
+    return Estimate(fmean(values), interval(values)).text(sign)
 
 
-def cell(values: list[float], best: bool, is_latex: bool) -> str:
-    mean, space, rest = estimate(values).partition(" ")
-    if best:
-        mean = rf"\textbf{{{mean}}}" if is_latex else f"**{mean}**"
-    return mean + space + (rest.replace("±", r"$\pm$") if is_latex else rest)
+def with_average(cells: list[list[float]]) -> list[Estimate | None]:
+    """The sets' episodes are independent, so their intervals add as squares. It needs every set."""
+    found = [Estimate(fmean(values), interval(values)) if values else None for values in cells]
+    if len(cells) == 1 or not all(cells):
+        return found + [None] * (len(cells) > 1)
+    halves = [x.half for x in found if x and x.half is not None]
+    half = math.hypot(*halves) / len(cells) if len(halves) == len(cells) else None
+    return [*found, Estimate(fmean(map(fmean, cells)), half)]
 
 
-def varying(runs: Sequence[Any]) -> set[str]:
-    settings = [results.ADDED | run.settings for run in runs]
-    return {key for one in settings for key in one if any(one[key] != x.get(key) for x in settings)}
+def varying(described: Sequence[dict[str, Any]]) -> set[str]:
+    return {
+        key for one in described for key in one if any(one[key] != x.get(key, one[key]) for x in described)
+    }
 
 
-def table(runs: Sequence[Any], style: str) -> str:
-    """`runs` are compare.py's. A row is named by its method, and by each setting in which the runs differ."""
-    columns = defaultdict(list)
+def grouped(runs: Sequence[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
+    groups = defaultdict(list)
     for run in runs:
-        columns[repr([run.settings.get(key) for key in COLUMN])].append(run)
-    keys = (varying(runs) - set(RATES)).union(*map(varying, columns.values())) - {"method", *COLUMN}
-    rows: dict[str, dict[str, Any]] = defaultdict(dict)
-    for column, members in columns.items():
-        for run in members:
-            shown = results.ADDED | run.settings | {"model": run.source("model")}
-            name = ", ".join(
-                [shown["method"], *(f"{x} {shown[x]}" for x in sorted(keys) if shown.get(x) is not None)]
-            )
-            if (other := rows[name].setdefault(column, run)) is not run:
-                raise ValueError(f"{other.folder} and {run.folder} would share a cell: leave one out")
+        groups[key(run)].append(run)
+    return groups
 
+
+def data_set(run: Any) -> str:
+    name = run.summary.get("data", {}).get("benchmark") or run.source("data")
+    return SETS.get(name, name)
+
+
+def task(run: Any) -> tuple[int, int]:
+    return run.settings.get("ways"), run.settings["shots"]
+
+
+def distinctions(runs: Sequence[Any]) -> dict[Any, dict[str, Any]]:
+    """For each of compare.py's runs, what sets it apart, besides its method, task and data set."""
+    unset = {key: None for run in runs for key in run.settings}
+    described = {run: unset | ADDED | run.settings | {"precision": run.origin.precision} for run in runs}
+    for run, values in described.items():
+        values |= {"names": digest(str(values.get("names")))[:6], "data": values["data"][:6]}
+        if run.format < max(other.format for other in runs):  # which hashes the same data differently
+            del values["data"]
+    columns = grouped(runs, lambda run: (task(run), data_set(run))).values()
+    keys = (varying([*described.values()]) - BY_COLUMN).union(
+        *(varying([described[run] for run in x]) for x in columns)
+    )
+    keys -= {"method", "ways", "shots"}
+    found = {}
+    for alike in grouped(runs, lambda run: (run.settings["method"], run.settings["model"])).values():
+        codes = [run.origin.code for run in alike if run.origin.code]
+        parts = {key for key in set().union(*codes) if any(x.get(key) != codes[0].get(key) for x in codes)}
+        numbers = {key for key in parts if all(isinstance(x.get(key), int | float) for x in codes)}
+        for run in alike:
+            values = described[run] | {"model": run.source("model")}
+            found[run] = {key: values[key] for key in sorted(keys) if values.get(key) is not None}
+            if code := run.origin.code:
+                found[run] |= {key.rpartition(": ")[2]: code[key] for key in sorted(numbers)}
+                found[run] |= {"code": run.origin.stamp()["code"][:6]} if parts - numbers else {}
+    return found
+
+
+def title(run: Any, distinct: dict[str, Any]) -> str:
+    method, _, variant = run.settings["method"].partition(":")
+    name = (
+        f"{METHODS[method]} ({variant})"
+        if variant and method in METHODS
+        else METHODS.get(run.settings["method"])
+    )
+    words = (f"{key.replace('_', ' ')} = {value}" for key, value in distinct.items())
+    return ", ".join([name or run.settings["method"], *words])
+
+
+def find_baseline(run: Any, others: list[Any], baseline: str, distinct: dict[Any, dict[str, Any]]) -> Any:
+    """The run beside `run` that `baseline` names, by method, folder or row; of several, the most alike."""
+    named = [x for x in others if baseline in (x.settings["method"], str(x.folder), title(x, distinct[x]))]
+    if run in named or not named:
+        return None
+    likeness = [sum(distinct[run].get(key) == value for key, value in distinct[x].items()) for x in named]
+    if likeness.count(max(likeness)) > 1:
+        raise ValueError(
+            f"--baseline {baseline} fits several rows, such as {title(named[0], distinct[named[0]])!r}"
+        )
+    return named[likeness.index(max(likeness))]
+
+
+def table(runs: Sequence[Any], style: str, baseline: str | None = None) -> str:
     is_latex = style == "latex"
     escape = latex if is_latex else markdown
-    titles = [
-        f"{x[0].source('data')}, {x[0].settings.get('ways')}-way {x[0].settings['shots']}-shot"
-        for x in columns.values()
-    ]
-    values = {run: [record["accuracy"] for record in run.records.values()] for run in runs}
-    best = {
-        column: max(round(fmean(values[run]), 2) for run in members) for column, members in columns.items()
-    }
-    lines = [["Method", *map(escape, titles)]]
-    for name, row in rows.items():
-        found = [values[row[column]] if column in row else None for column in columns]
-        cells = [
-            cell(x, round(fmean(x), 2) == top, is_latex) if x else ""
-            for x, top in zip(found, best.values(), strict=True)
+    bold, plus_minus = (r"\textbf{{{}}}", r"$\pm$") if is_latex else ("**{}**", "±")
+    distinct = distinctions(runs)
+    present = grouped(runs, data_set)
+    sets = [name for name in dict.fromkeys([*SETS.values(), *present]) if name in present]
+    blocks, paired = [], False
+    for (ways, shots), members in sorted(grouped(runs, task).items()):
+        means, gains = {}, {}
+        for name, row in grouped(members, lambda run: title(run, distinct[run])).items():
+            cells: dict[str, Any] = {}
+            differences = {}
+            for run in row:
+                if (other := cells.setdefault(column := data_set(run), run)) is not run:
+                    raise ValueError(f"{other.folder} and {run.folder} would share a cell: leave one out")
+                beside = grouped(members, data_set)[column]
+                if baseline and (against := find_baseline(run, beside, baseline, distinct)):
+                    differences[column], paired = run.differences(against), True
+                    label = f"gain over {title(against, distinct[against])}"
+                    if not differences[column]:
+                        raise ValueError(
+                            f"{run.folder} shares no episodes with {against.folder}, so it has no paired gain"
+                        )
+            means[name] = with_average([cells[x].accuracies if x in cells else [] for x in sets])
+            if differences:
+                gains[name] = label, with_average([differences.get(x, []) for x in sets])
+        best = [
+            max((round(x.mean, 2) for x in column if x), default=0)
+            for column in zip(*means.values(), strict=True)
         ]
-        lines.append([escape(name), *cells])
+        lines = []
+        for name, found in means.items():
+            marks = [
+                bold if x and round(x.mean, 2) == top else "{}" for x, top in zip(found, best, strict=True)
+            ]
+            lines.append(
+                [
+                    "",
+                    escape(name),
+                    *(
+                        x.text("", mark, plus_minus) if x else ""
+                        for x, mark in zip(found, marks, strict=True)
+                    ),
+                ]
+            )
+            if name in gains:
+                label, found = gains[name]
+                lines.append(
+                    ["", escape(label), *(x.text("+", "{}", plus_minus) if x else "" for x in found)]
+                )
+        lines[0][0] = f"{ways}-way {shots}-shot"
+        blocks.append(lines)
+    if baseline and not paired:
+        raise ValueError(
+            f"--baseline {baseline} is the method or folder of no run that another can be paired with"
+        )
 
-    counts = " to ".join(map(str, sorted({pick(map(len, values.values())) for pick in (min, max)})))
-    note = f"Accuracy in percent over {counts} episodes, with 95% intervals (Student's t)."
+    header = ["Task", "Method", *map(escape, sets), *["Avg"] * (len(sets) > 1)]
     if not is_latex:
-        return f"{console.table(lines[0], lines[1:])}\n\n{note}"
-    header, *body = (" & ".join(line) + r" \\" for line in lines)
-    begin = rf"\begin{{tabular}}{{l{'c' * len(columns)}}}"
-    return "\n".join([f"% {note}", begin, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"])
+        return f"{console.table(header, sum(blocks, []))}\n\n{note(runs)}"
+    text = [f"% {note(runs)}", rf"\begin{{tabular}}{{ll{'c' * (len(header) - 2)}}}", r"\hline"]
+    for block in [[header], *blocks]:
+        text += [*(" & ".join(line) + r" \\" for line in block), r"\hline"]
+    return "\n".join([*text, r"\end{tabular}"])
+
+
+def note(runs: Sequence[Any]) -> str:
+    counts = " to ".join(map(str, sorted({pick(len(run.records) for run in runs) for pick in (min, max)})))
+    precisions = sorted({run.origin.precision for run in runs} - {None})
+    mixed = f" The runs differ in precision: {', '.join(precisions)}." * (len(precisions) > 1)
+    return f"Accuracy in percent over {counts} episodes, with 95% intervals (Student's t).{mixed}"

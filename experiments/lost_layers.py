@@ -10,26 +10,40 @@ It takes train.py's flags, and resumes as train.py does.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import train
-from experiments import compare, figures, paper
+from experiments import compare, figures, paper, text_layers
 from experiments.command import command
 from experiments.grid import estimate, markdown
-from experiments.text_layers import Config, altered, measured
+from experiments.text_layers import altered, measured
 from harness import cli, results
-from harness.results import interval
-from plumbing.console import table
+from harness.origin import in_words
+from harness.results import interval, student
+from harness.resuming import Changed
+from plumbing.console import say, table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def run(config: Config) -> tuple[Path, list[results.Record]]:
-    summary = train.run(config, measured(altered(train.METHODS[config.method])))
-    records = results.read_records(folder := Path(summary["folder"]))
+@dataclass(frozen=True)
+class Config(text_layers.Config):
+    plot: str | None = train.flag(None, figures.PLOT)
+
+
+def run(config: text_layers.Config) -> tuple[Path, list[results.Record]]:
+    try:
+        folder = Path(train.run(config, measured(altered(train.METHODS[config.method])))["folder"])
+    except Changed as error:  # a finished run is drawn whatever the code is now
+        stored = compare.Run(folder := Path(str(config.out)))
+        if error.changes.keys() != {"code"} or not stored.records.keys() >= set(range(config.episodes)):
+            raise
+        say(f"drawing the results stored in {folder}, which are from {in_words(error.changes)}")
+    records = results.read_records(folder)
     for index in range(config.episodes):
         if (
             lacking := {"without_layer", "with_emphasis", "own_cosine", "other_cosine", "query"}
@@ -51,10 +65,13 @@ def image_interval(records: list[results.Record], index: int) -> float:
             name = record["classes"][i // each]
             gains[name][record["query"][i]].append(int(right) - (record["predictions"][i] == name))
     variance = 0.0
+    freedom = sum(len(images) - 1 for images in gains.values())
     for images in (list(one.values()) for one in gains.values()):
         mean = sum(map(sum, images)) / sum(map(len, images))
         variance += sum((sum(x) - len(x) * mean) ** 2 for x in images) * len(images) / max(1, len(images) - 1)
-    return 100 * 1.96 * math.sqrt(variance) / sum(len(record["query"]) for record in records)
+    return (
+        100 * student(max(1, freedom)) * math.sqrt(variance) / sum(len(record["query"]) for record in records)
+    )
 
 
 def summarise(records: list[results.Record]) -> dict[str, Any]:
@@ -134,13 +151,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         if config.remove or config.emphasize:  # one row of Table 1 or 9: there is no full encoder to plot
             summary = train.run(config, altered(train.METHODS[config.method]))
             return cli.answer(results.headline(summary))
-        figure = figures.new(6.4, 3.6)
+        figure = figures.new(6.4, 3.6, config.plot)
         folder, records = run(config)
         numbers = summarise(records) | {"method": config.method}
         draw(axes := figure.subplots(), numbers)
         axes.set_title(figures.title(config, config.method, len(records)))
         cli.answer(report(compare.Run(folder), records, numbers))
-        figures.save(figure, numbers, folder, "lost_layers")
+        figures.save(figure, numbers, config.plot or folder / "lost_layers.png")
 
 
 if __name__ == "__main__":

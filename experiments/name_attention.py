@@ -9,12 +9,12 @@ the end token.
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import train
 from clip import CLIP
 from experiments import figures
 from experiments.command import command, load
@@ -54,8 +54,8 @@ def shares(model: CLIP, template: str, prompts: list[str]) -> dict[str, list[flo
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with command(train.Config, __doc__, argv) as config:
-        figure = figures.new(6.4, 3.6)
+    with command(figures.Config, __doc__, argv) as config:
+        figure = figures.new(6.4, 3.6, config.plot)
         _, dataset, model = load(config)
         prompts = dataset.prompts(config.template, dataset.classes)
         numbers, axes = shares(model, config.template, prompts), figure.subplots()
@@ -68,7 +68,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         axes.set(xticks=blocks, xlabel="text block", ylabel="attention on the class name", ylim=(0, 1))
         axes.set_title(f"{figures.title(config)}: mean of {len(prompts)} prompts")
         axes.legend(frameon=False, fontsize="small")
-        figures.save(figure, {"prompts": prompts, **numbers}, config.out or "runs/figures", "name_attention")
+        figures.save(
+            figure,
+            {"prompts": prompts, **numbers},
+            config.plot or Path(config.out or "runs/figures", "name_attention.png"),
+        )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ import train
 from clip import CLIP
 from experiments import ablations, compare, figures, frozen, paper, text_layers
 from experiments.command import command, plain
-from experiments.grid import estimate
+from experiments.grid import estimate, markdown
 from harness import cli, hardware, probing, results
 from harness.team import TEAM
 from plumbing.console import table
@@ -41,7 +41,7 @@ ROWS = {  # the run, and its field
 
 
 @dataclass(frozen=True)
-class Config(train.Config):
+class Config(figures.Config):
     arms: str | None = flag(None, "out of ARMS and the ablations, with commas (default: frozen,lora,vtt)")
     first: int = flag(0, "the index of the first episode", least=0)
     stored: bool = flag(False, "run nothing: report the pairs that --out holds")
@@ -112,11 +112,13 @@ def find_arm(name: str, config: train.Config) -> tuple[train.Config, train.Metho
 
 
 def run(config: train.Config, folder: Path, names: list[str], first: int) -> None:
-    precision = hardware.find_precision(hardware.find_device(config.device), config.precision)
-    if results.read_records(begun := folder / names[0]):  # so that all arms of an episode share it
-        precision = compare.Run(begun).source("precision")
-        if config.precision not in ("auto", precision):
-            raise ValueError(f"{folder} is in {precision}: drop --precision, or choose another --out")
+    device = hardware.find_device(config.device)
+    precision = hardware.find_precision(device, config.precision)
+    begun = [results.Stored(x) for x in sorted(folder.glob("*/")) if results.record_files(x)]
+    if begun and (kept := begun[0].origin.precision):  # so that all arms of an episode share it
+        if config.precision not in ("auto", kept):
+            raise ValueError(f"{folder} is in {kept}: drop --precision, or choose another --out")
+        hardware.check_kept(device, precision := kept, config.precision, str(folder))
     arms = {name: find_arm(name, replace(config, precision=precision)) for name in names}
     workers = TEAM.get().size
     done = min(len(results.read_records(folder / name)) for name in names) // workers * workers
@@ -125,54 +127,76 @@ def run(config: train.Config, folder: Path, names: list[str], first: int) -> Non
             train.run(replace(settings, episodes=count, out=str(folder / name)), method, first=first)
 
 
+def title(arm: str) -> str:
+    return next((row for row, place in ROWS.items() if place == (arm, "accuracy")), arm)
+
+
 def summarise(runs: dict[str, compare.Run]) -> dict[str, Any]:
-    def has_all(index: int) -> bool:
-        return all(key in runs[name].records.get(index, {}) for name, key in ROWS.values())
+    """A list for each row, over the episodes that all arms have. Gains are over LoRA, or the first arm."""
+    baseline = "lora" if "lora" in runs else next(iter(runs))
+    paired = sorted(set.intersection(*(set(run.records) for run in runs.values())))
+    if not paired or not all(run.differences(runs[baseline]) for run in runs.values()):
+        raise ValueError(f"the arms in {runs[baseline].folder.parent} share no episode")
 
-    paired = sorted(filter(has_all, runs["vtt"].records))
-    if not paired or not runs["vtt"].differences(runs["lora"]):
-        raise ValueError(f"{runs['lora'].folder} and {runs['vtt'].folder} hold no pair of episodes")
-    numbers = {row: [runs[name].records[i][key] for i in paired] for row, (name, key) in ROWS.items()}
-    differences = [x - y for x, y in zip(numbers["LoRA + VtT"], numbers["LoRA"], strict=True)]
-    more = {key: [runs["vtt"].records[i][key] for i in paired] for key in ("stop_step", "absorbed_cosine")}
-    return {"episodes": paired, **numbers, "VtT minus LoRA": differences, **more}
+    def values(arm: str, key: str) -> list[Any]:
+        return [runs[arm].records[index].get(key) for index in paired]
+
+    rows = {row: place for row, place in ROWS.items() if place[0] in runs}
+    rows |= {title(arm): (arm, "accuracy") for arm in runs}
+    numbers = {row: values(*place) for row, place in rows.items() if None not in values(*place)}
+    for arm in (arm for arm in runs if arm not in (baseline, "frozen")):
+        pairs = zip(numbers[title(arm)], numbers[title(baseline)], strict=True)
+        numbers[f"{title(arm).removeprefix('LoRA + ')} minus {title(baseline)}"] = [x - y for x, y in pairs]
+    more = {key: values("vtt", key) for key in ("stop_step", "absorbed_cosine") if "vtt" in runs}
+    return {"episodes": paired, **numbers, **more}
 
 
-def report(numbers: dict[str, Any], lora: compare.Run) -> str:
-    theirs = paper.lora_and_vtt(lora.settings, lora.summary)
-    rows = [[row, estimate(numbers[row]), theirs.get(row, "")] for row in ROWS]
-    rows.insert(4, ["VtT minus LoRA", estimate(numbers["VtT minus LoRA"], "+"), theirs.get("gain", "")])
+def report(numbers: dict[str, Any], run: compare.Run) -> str:
+    """`run` is the baseline's."""
+    theirs = paper.lora_and_vtt(run.settings, run.summary)
+    names = [name for name in numbers if name not in ("episodes", "stop_step", "absorbed_cosine")]
+    names.sort(key=lambda name: name.endswith("'s tower"))  # the probes on tuned towers go last
+    rows = [[markdown(x), estimate(numbers[x], "+" * (" minus " in x)), theirs.get(x, "")] for x in names]
     count = len(numbers["episodes"])
-    title = f"{lora.source('model')}, {count} pair{'s' * (count != 1)}"
-    stops = ", ".join(str(step or "never") for step in numbers["stop_step"])
-    cosine = f"mean cosine between different classes' A': {fmean(numbers['absorbed_cosine']):.3f}"
-    header = [title, "Accuracy, %", "The paper's, on ViT-B/16"]
-    return f"{table(header, rows)}\n\nL_VtT stopped at: {stops}\n{cosine}"
+    header = [f"{markdown(run.source('model'))}, {count} pair{'s' * (count != 1)}", "Accuracy, %"]
+    text = table([*header, "The paper's, on ViT-B/16"], rows)
+    if "stop_step" in numbers:
+        text += f"\n\nL_VtT stopped at: {', '.join(str(step or 'never') for step in numbers['stop_step'])}"
+        text += f"\nmean cosine between different classes' A': {fmean(numbers['absorbed_cosine']):.3f}"
+    return text
 
 
-def draw(figure: Any, numbers: dict[str, Any], vtt: compare.Run) -> None:
+def draw(figure: Any, numbers: dict[str, Any], runs: dict[str, compare.Run]) -> None:
+    arms = [arm for arm in runs if arm != "frozen"] or ["frozen"]
+    shown = "vtt" if "vtt" in runs else arms[-1]
     pairs, cosines = figure.subplots(1, 2, width_ratios=[2, 3])
-    for index, *pair in zip(numbers["episodes"], numbers["LoRA"], numbers["LoRA + VtT"], strict=True):
-        colour = figures.BLUE if pair[1] > pair[0] else figures.ORANGE
-        pairs.plot(["LoRA", "LoRA + VtT"], pair, marker="o", markersize=4, color=colour)
-        cosines.plot(vtt.records[index].get("curves", {}).get("c", []), color=colour, linewidth=0.6)
-    pairs.set(ylabel="accuracy, %", xlim=(-0.3, 1.3))
+    for i, index in enumerate(numbers["episodes"]):
+        accuracies = {title(arm): numbers[title(arm)][i] for arm in arms}
+        colour = figures.BLUE if accuracies[title(shown)] > accuracies[title(arms[0])] else figures.ORANGE
+        pairs.plot(list(accuracies), list(accuracies.values()), marker="o", markersize=4, color=colour)
+        cosines.plot(runs[shown].records[index].get("curves", {}).get("c", []), color=colour, linewidth=0.6)
+    pairs.set(ylabel="accuracy, %", xlim=(-0.3, len(arms) - 0.7))
     cosines.set(xlabel="step", ylabel="C, until L_VtT stops")
     cosines.axhline(0, color=figures.GREY, linewidth=0.5)
-    figure.suptitle(f"{vtt.source('data')}, {vtt.source('model')}: a line per episode, blue if VtT gains")
+    sources = ", ".join(map(runs[shown].source, ("data", "model")))
+    figure.suptitle(f"{sources}: a line per episode, blue if {title(shown)} gains")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with command(Config, __doc__, argv, out="runs/pairs", **PROTOCOL) as config:
-        figure, folder = figures.new(7.5, 3.4), Path(str(config.out))
-        names = list(dict.fromkeys((config.arms or "frozen,lora,vtt").replace(",", " ").split()))
+        figure, folder = figures.new(7.5, 3.4, config.plot), Path(str(config.out))
+        names = list(dict.fromkeys((config.arms or "").replace(",", " ").split()))
+        if config.stored and not names:
+            found = [x.name for x in sorted(folder.glob("*/")) if results.record_files(x)]
+            names = sorted(found, key=lambda name: name not in ARMS)
+        names = names or ["frozen", "lora", "vtt"]
         if not config.stored:
             run(plain(config), folder, names, config.first)
         runs = {name: compare.Run(folder / name) for name in names}
         numbers = summarise(runs)
-        cli.answer(report(numbers, runs["lora"]))
-        draw(figure, numbers, runs["vtt"])
-        figures.save(figure, numbers, folder, "pairs")
+        cli.answer(report(numbers, runs.get("lora", runs[names[0]])))
+        draw(figure, numbers, runs)
+        figures.save(figure, numbers, config.plot or folder / "pairs.png")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import backbones
 import train
 from experiments import maple
-from harness import results
+from harness.origin import ADDED
 
 # The sets in the order of each row's figures: their classes, and how many images the whole set has.
 SETS = {
@@ -82,7 +82,7 @@ MASKED = {
 
 def find_row(settings: dict[str, Any], summary: dict[str, Any]) -> Row | None:
     """The experiment with this run's weights, recipe and classes, whichever of their images it used."""
-    data, config, settings = summary.get("data", {}), summary.get("config", {}), results.ADDED | settings
+    data, config, settings = summary.get("data", {}), summary.get("config", {}), ADDED | settings
     if (name := data.get("benchmark")) not in SETS or config.get("names") or data["classes"] != SETS[name][0]:
         return None
     hashes = {named.weights.sha256: key for key, named in backbones.MODELS.items()}
@@ -128,4 +128,4 @@ def lora_and_vtt(settings: dict[str, Any], summary: dict[str, Any]) -> dict[str,
     if not (is_clip and rows[0] and rows[1]):
         return {}
     lora, vtt = column(rows[0].figures, summary), column(rows[1].figures, summary)
-    return {"LoRA": lora, "LoRA + VtT": vtt, "gain": f"{float(vtt) - float(lora):+.2f}"}
+    return {"LoRA": lora, "LoRA + VtT": vtt, "VtT minus LoRA": f"{float(vtt) - float(lora):+.2f}"}

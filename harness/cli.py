@@ -67,6 +67,8 @@ def take_save_options(flags: dict[str, Any]) -> dict[str, Any]:
         return {}
     if "" in options.values():
         raise ValueError("--save and --val cannot be ''")
+    if "shard" in flags:
+        raise ValueError("--save is one fit, which --shard cannot share")
     if unused := [f"--{name}" for name in ("ways", "shots", "queries", "episodes", "out") if name in flags]:
         say(f"--save fits on all of the images, so it ignores {', '.join(unused)}")
     return {"folder": options.pop("save"), **options}

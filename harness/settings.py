@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import Field, fields, replace
 from operator import ge, gt, le, lt
 from pathlib import Path
@@ -30,7 +31,7 @@ RULES: dict[str, dict[str, Any]] = {
     "activation": {"choices": tuple(ACTIVATIONS)},
     "data": {"path": True, "names": datasets.NAMES},
     "model": {"path": True, "names": backbones.MODELS},
-    **dict.fromkeys(["data_root", "names", "class_list", "out"], {"path": True}),
+    **dict.fromkeys(["data_root", "names", "class_list", "out", "plot"], {"path": True}),
 }
 
 
@@ -85,6 +86,9 @@ def checked(config: C) -> C:
     flags = [x for x in fields(given) if "help" in x.metadata and getattr(given, x.name) is not None]
     found = replace(given, **{x.name: checked_value(getattr(given, x.name), x) for x in flags})
     check_template(found.template)
+    shard = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(found.shard or "0/1"))
+    if not shard or int(shard[1]) >= int(shard[2]):
+        raise ValueError(f"--shard must read i/N, with i from 0 to N - 1, not {found.shard}")
     if found.model in backbones.RESNETS and found.method != "zeroshot":  # before a download
         raise ValueError(resnet.NO_BLOCKS)
     return found

@@ -1,10 +1,14 @@
 """The steps of one fit: shown as progress, kept for their curves, and watched for a loss that diverges."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from clip import CLIP
 from harness.progress import Progress
 
 CHECK_EVERY = 25  # steps, since reading a loss stalls a GPU
@@ -35,3 +39,28 @@ class History:
             "c": [float(x.mean()) for x in cosines],
             "share_projected": [float((x < 0).float().mean()) for x in cosines],
         }
+
+
+class Moment(NamedTuple):
+    """What `train.run` gives its `on_step` after each update."""
+
+    episode: int
+    number: int  # of the step, from 1
+    learner: Any
+    accuracy: Callable[[], float]  # classifies the episode's queries now
+    loss_ce: Tensor
+    loss_vtt: Tensor | None
+    cosines: Tensor | None
+
+
+@contextmanager
+def aside(model: CLIP) -> Iterator[None]:
+    """Inside, a model in training can be evaluated. The fit then goes on as if it had not been."""
+    device = model.device
+    with (
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        torch.no_grad(),
+    ):
+        model.eval()
+        yield
+        model.train()

@@ -106,6 +106,16 @@ def write_shapes(folder: Path, model: clip.CLIP) -> None:
     write_json(folder / SHAPES, {"vision": asdict(model.vision.shape), "text": asdict(model.text.shape)})
 
 
+def weights_of(model: clip.CLIP) -> bytes:
+    adapters = lora.adapters(model).items()
+    weights = {key(name, x): getattr(one, x).detach().cpu() for name, one in adapters for x in "AB"}
+    return save(weights, {"format": "pt"})
+
+
+def is_written(folder: Path, model: clip.CLIP) -> bool:
+    return (folder / WEIGHTS).is_file() and (folder / WEIGHTS).read_bytes() == weights_of(model)
+
+
 def write(folder: Path, model: clip.CLIP, config: Config, card: Card) -> None:
     named, adapters = backbones.MODELS.get(card.model), lora.adapters(model)
     peft: dict[str, Any] = {
@@ -121,21 +131,23 @@ def write(folder: Path, model: clip.CLIP, config: Config, card: Card) -> None:
         kind, their_class = export.THEIR_CLASSES[type(model)]
         library = f"transformers.models.{kind}.modeling_{kind}"
         peft["auto_mapping"] = {"base_model_class": their_class, "parent_library": library}
-    weights = {key(name, x): getattr(one, x).detach().cpu() for name, one in adapters.items() for x in "AB"}
     write_json(folder / CARD, {"format": FORMAT, **asdict(card)})
     write_json(folder / CONFIG, peft)
-    (folder / WEIGHTS).write_bytes(save(weights, {"format": "pt"}))
+    (folder / WEIGHTS).write_bytes(weights_of(model))
 
 
 def write_merged(folder: Path, model: clip.CLIP) -> None:
     """In a folder of its own: beside an adapter_config.json, transformers would load the base model."""
     lora.merge(model)
     try:
-        with atomic(folder / "merged") as partial:
+        # Made beside the folder, so that a kill leaves nothing in it.
+        with atomic(folder / "merged", replace=True, rescue=False, room=folder.resolve().parent) as partial:
             export.save(model, partial)
             export.save_tokenizer(model, partial)
     except (OSError, SafetensorError) as error:
-        raise OSError(f"the adapter is in {folder}, but --merge failed: {error}") from None
+        raise OSError(
+            f"the adapter is in {folder}, but --merge failed: {error}. The same command finishes it"
+        ) from None
 
 
 def read_card(folder: Path, name: str = CARD, newest: int = FORMAT) -> Card:

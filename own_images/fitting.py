@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 import backbones
+import episodes
 import lora
 import probe
 import train
 from backbones import export
 from episodes import VIEWS
-from harness import hardware, probing
+from harness import hardware, origin, probing
 from harness.cli import answer
 from harness.datasets import Dataset, copies
 from harness.hardware.speed import FastFit
@@ -29,8 +30,7 @@ from harness.progress import Progress
 from harness.runner import load_model
 from harness.steps import History
 from harness.team import TEAM
-from own_images import adapter, checks, kept_probe, report
-from own_images.checkpoint import Checkpoint
+from own_images import adapter, checkpoint, checks, kept_probe, report
 from own_images.store import Store
 from own_images.support import StreamedSupport
 from plumbing.console import say
@@ -38,7 +38,7 @@ from plumbing.files import atomic
 
 HELD = 300  # images whose views are kept in memory; more are streamed
 USUAL_SIZE = 224  # images are checked before the model loads; at any other size they are decoded again
-IDENTITY = (  # the settings whose hash a stored fit holds, in this order
+IDENTITY = (  # the settings whose hash a fit's state in format 1 holds, in this order
     "data model method ways shots queries seed template names steps batch_size lr fusion_lr weight_decay "
     "rank alpha dropout lora_blocks fusion dgso stop beta window activation tune"
 )
@@ -66,12 +66,15 @@ class Job:
             raise ValueError("--save is one fit on one device: run it without torchrun")
         if merge and (self.is_probe or config.model == "pe-core"):
             raise ValueError("a probe changes no weights to --merge" if self.is_probe else export.NO_LAYOUT)
-        adapter.check_target(folder, config.model, self.overwrite)
+        may_be_ours = merge and bool(checkpoint.files_for(folder.resolve()))  # if the merge was cut short
+        adapter.check_target(folder, config.model, self.overwrite or may_be_ours)
         device = hardware.find_device(config.device)
-        self.config = config = hardware.settled(config, device)
         scan = hardware.find_scan(device, config.scan)
         self.images = Store(USUAL_SIZE)
         self.read_images(self.val)
+        if not self.is_probe:
+            config = self.find_checkpoint(device)
+        self.config = config = hardware.settled(config, device)
         where = hardware.describe(device, config.precision)
         say(f"{method.name} with {config.model} on {where}; scan backend: {scan}; adapter: {folder}")
         sha256 = backbones.weights_hash(config.model)  # now, since the file may change during the fit
@@ -87,6 +90,25 @@ class Job:
         self.card = adapter.new_card(self.model, sha256, config, method.name, self.dataset.names)
         self.status = Progress(None, config, [], device)
         self.misplaced = ""
+
+    def find_checkpoint(self, device: torch.device) -> train.Config:
+        """Returns the config in the precision of the fit that goes on, if one does."""
+        config, dataset = self.config, self.dataset
+        code = {
+            "begin": train.begin,
+            "fit": train.fit,
+            "support": StreamedSupport,
+            "prompts": episodes.Dataset,
+        }
+        here = origin.of_command(config, self.method, dataset, device, **code)
+        hashes = origin.Contents(dataset.root)(path for paths in dataset.classes.values() for path in paths)
+        here = replace(here, settings=here.settings | {"device": device.type}, images=hashes)
+        self.checkpoint = checkpoint.Checkpoint(self.folder.resolve(), here, config)
+        self.tuned_already = self.merge and self.checkpoint.done == config.steps
+        adapter.check_target(self.folder, config.model, self.overwrite or self.tuned_already)
+        precision = str(self.checkpoint.origin.precision)
+        hardware.check_kept(device, precision, config.precision, f"the fit in {self.checkpoint.file}")
+        return replace(config, precision=precision)
 
     def read_images(self, val: str | None) -> None:
         self.dataset = dataset = checks.training_set(self.config)
@@ -114,6 +136,8 @@ class Job:
             figures = self.fit_probe() if self.is_probe else self.tune(auxiliary, rng)
         if self.merge:
             adapter.write_merged(self.folder, self.model)
+        if not self.is_probe:
+            self.checkpoint.file.unlink(missing_ok=True)
         if self.misplaced:
             raise OSError(self.misplaced)
         return figures
@@ -131,7 +155,7 @@ class Job:
         """Into --save's folder, or else beside it, or else among the temporary files."""
 
         def write_at(folder: Path) -> None:
-            with atomic(folder.resolve(), replace=True) as partial:
+            with atomic(folder.resolve(), replace=True, rescue=False) as partial:
                 adapter.write_shapes(partial, self.model)
                 files(partial)
             self.folder = folder
@@ -200,36 +224,45 @@ class Job:
         self.status.show(f"preparing {VIEWS * len(paths):,} views", keep=True)
         return train.Support(self.learner, paths, labels, rng)
 
-    def checkpoint(self, auxiliary: torch.nn.Module | None) -> Checkpoint:
+    def identity(self, auxiliary: torch.nn.Module | None) -> str:
         flags = {name: getattr(self.config, name) for name in IDENTITY.split()}
         described = [flags, asdict(self.card), self.dataset.classes, self.model.device.type, auxiliary]
         identity = hashlib.sha256(json.dumps(described, default=str).encode())
         identity.update(torch.stack(self.thumbnails).numpy().tobytes())
-        folder = self.folder.resolve()
-        file = folder.with_name(f".{folder.name}.progress")
-        return Checkpoint(file, identity.hexdigest(), auxiliary, self.config.stop)
+        return identity.hexdigest()
 
     def tune(self, auxiliary: Any, rng: random.Random) -> dict[str, Any]:
         tuned = self.learner.parameters()
         if not tuned or set(tuned) != set(lora.parameters(self.model)):
             raise ValueError(f"an adapter holds LoRA alone, so what {self.method.name} tunes cannot be saved")
         untuned = self.logits(self.held_out) if self.held_out else None
-        checkpoint = self.checkpoint(auxiliary)
+        state = self.checkpoint
+        state.adopt(self.identity(auxiliary))
+        if accepted := state.notes["accepted"]:
+            self.card.training["accepted"] = accepted
         history = History(self.status)
 
         def on_step(number: int, step: train.Step) -> None:
             history.add(number, step)
-            checkpoint.add(step)
+            state.add(step)
 
         with tempfile.TemporaryFile(dir=self.folder.resolve().parent) as room:  # held free for the adapter
             room.write(bytes(sum(p.nbytes for p in tuned) + 2**20))
             room.flush()
             fit = FastFit(train.fit, train.gradients)
-            fit(self.learner, auxiliary, self.support(rng), on_step=on_step, resume=checkpoint.resume)
+            fit(
+                self.learner,
+                auxiliary,
+                self.support(rng),
+                on_step=on_step,
+                resume=partial(state.resume, auxiliary),
+            )
         first_image = checks.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
         self.logits(first_image)  # so that a fit which diverged is never written
-        self.write(partial(adapter.write, model=self.model, config=self.config, card=self.card))
-        checkpoint.file.unlink(missing_ok=True)
+        if self.merge:  # so that the same command finishes a merge that is cut short
+            state.write()
+        if not (self.tuned_already and adapter.is_written(self.folder, self.model)):
+            self.write(partial(adapter.write, model=self.model, config=self.config, card=self.card))
 
         figures = {}
         if self.held_out:

@@ -1,14 +1,17 @@
 """predict.py's CSV, in which a spreadsheet finds every name as it is."""
 
 import csv
+import filecmp
+import glob
 import io
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from plumbing.files import atomic
+from plumbing.files import atomic, beside
 
 # What a spreadsheet would run, or turn into a number, a date or a truth value. A plain whole number survives.
 MONTH = "jan|feb|march|mar|april|apr|may|june|jun|july|jul|aug|sept|sep|oct|nov|dec"
@@ -16,12 +19,14 @@ NOT_TEXT = re.compile(
     rf"\s*[=+\-@'\t\r].*|true|false|(?!(0|[1-9]\d{{0,10}})$)(?=.*\d)({MONTH}|[\d\s.,:/%$()e+-])+",
     re.IGNORECASE | re.DOTALL,
 )
+# Where a spreadsheet that splits on semicolons or tabs would begin a formula, in the middle of our cell.
+INNER_FORMULA = re.compile(r"""(?<=[;\t\r\n])(?=[\s"]*[=+\-@'])""")
 
 
 def as_text(cell: str) -> str:
-    """With an apostrophe in front where a spreadsheet would not keep the cell as it is."""
+    """With an apostrophe where a spreadsheet would not keep the cell as it is."""
     cell = cell.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
-    return f"'{cell}" if NOT_TEXT.fullmatch(cell) else cell
+    return "'" * bool(NOT_TEXT.fullmatch(cell)) + INNER_FORMULA.sub("'", cell)
 
 
 @contextmanager
@@ -39,3 +44,17 @@ def write_rows(file: str | None) -> Iterator[Callable[..., object]]:
             )
         writer = csv.writer(stream)
         yield lambda *cells: writer.writerow(as_text(x) if isinstance(x, str) else x for x in cells)
+
+
+def keep_earlier(file: str | None) -> Path | None:
+    """A copy of the labels that a run with failures is about to replace. One that is there serves again."""
+    if file is None or not (target := Path(file).resolve()).is_file():
+        return None
+    for copy in target.parent.glob(f"{glob.escape(target.stem)}-earlier*"):
+        if copy.is_file() and filecmp.cmp(copy, target, shallow=False):
+            return copy
+    with atomic(copy := beside(target, "earlier")) as partial:
+        shutil.copyfile(target, partial)
+        with suppress(OSError):
+            shutil.copymode(target, partial)
+    return copy

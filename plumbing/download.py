@@ -134,7 +134,7 @@ def download(
         raise DownloadError("HF_TOKEN holds a character that no token has")
     kept = target.with_name(f".{target.name}.part")
     try:
-        with atomic(target) as partial:
+        with atomic(target, rescue=False) as partial:
             with suppress(FileNotFoundError):
                 kept.replace(partial)  # of several processes, only one gets it
             partial.touch()

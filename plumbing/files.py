@@ -1,12 +1,15 @@
 """Files and folders that appear whole or not at all."""
 
 import json
+import os
+import shutil
 import sys
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +23,67 @@ def filled(folder: Path) -> bool:
     return folder.is_dir() and any(folder.iterdir())
 
 
-@contextmanager
-def atomic(target: Path, replace: bool = False) -> Iterator[Path]:
-    """Yield a path to make a file or folder at. It becomes `target` only if the block succeeds.
+def beside(target: Path, word: str) -> Path:
+    """A free name, such as labels-new.csv or labels-new-2.csv."""
+    names = (f"{target.stem}-{word}{f'-{n}' * (n > 1)}{target.suffix}" for n in count(1))
+    return next(path for path in map(target.with_name, names) if not os.path.lexists(path))
 
-    A file there is replaced. A folder with anything in it is only with `replace`.
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """The system's errors name no file, or only a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (not error.filename or ".part" in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        raise
+
+
+@contextmanager
+def atomic(
+    target: Path, replace: bool = False, rescue: bool = True, room: Path | None = None
+) -> Iterator[Path]:
+    """Yield a path in `room` to make a file or folder at. It becomes `target` only if the block succeeds.
+
+    A file there is replaced, and keeps its permissions. A folder with anything in it is only with `replace`.
+    With `rescue`, finished work that cannot take the target's place is kept beside it.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", suffix=".part", dir=target.parent) as folder:
+    options: Any = {"prefix": f".{target.name}.", "suffix": ".part", "dir": room or target.parent}
+    with writing(target), tempfile.TemporaryDirectory(**options) as folder:
         new, old = Path(folder, target.name), Path(folder, f"{target.name}.old")
         yield new
+        with suppress(OSError):  # there is no target yet, or the disk knows no permissions
+            shutil.copymode(target, new)
+            if sys.platform != "win32":
+                os.chown(new, -1, target.stat().st_gid)
         try:
             if replace and target.is_dir():
                 target.rename(old)
             new.replace(target)
+        except OSError as error:
+            if not rescue:
+                raise
+            kept = new.rename(beside(target, "new"))
+            raise OSError(
+                f"{target} cannot be replaced ({error.strerror}), so the new one is {kept}"
+            ) from None
         finally:
             if old.exists() and not target.exists():
                 old.rename(target)
+
+
+def append_line(file: Path, line: str) -> None:
+    """After the last whole line: one that a kill or a full disk has torn is cut off."""
+    with writing(file), file.open("a+b") as stream:
+        if stream.tell():
+            stream.seek(-1, os.SEEK_END)
+            if stream.read(1) != b"\n":
+                stream.truncate(file.read_bytes().rfind(b"\n") + 1)
+        stream.write(line.encode() + b"\n")
+        stream.flush()
+        os.fsync(stream.fileno())
 
 
 def write_json(file: Path, content: dict[str, Any]) -> None:
@@ -46,7 +93,7 @@ def write_json(file: Path, content: dict[str, Any]) -> None:
 
 def unpack(archives: Sequence[Path], target: Path) -> None:
     """Unpack zip files into the new folder `target`. zipfile makes no links, so only names can lead out."""
-    with atomic(target) as folder:
+    with atomic(target, rescue=False) as folder:
         for archive in archives:
             try:
                 with zipfile.ZipFile(archive) as contents:
@@ -59,10 +106,10 @@ def unpack(archives: Sequence[Path], target: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes out of `folder`. The system lets go when this one ends, however it ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("ab") as file:
+def locked(lock: Path) -> Iterator[None]:
+    """Keep other processes away from this file. The system lets go when this one ends, however it ends."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("ab") as file:
         try:
             if sys.platform == "win32":
                 msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
@@ -70,7 +117,7 @@ def locked(folder: Path) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise OSError(
-                f"{folder} is in use by another run: wait for it, or choose another --out"
+                f"{lock.parent} is in use by another run: wait for it, or choose another --out"
             ) from None
         except OSError:
             pass  # some cluster file systems have no locks

@@ -21,11 +21,13 @@ import backbones
 import clip
 import episodes
 import train
+import vtt
 from conftest import argv, real_models, refusal, shake
 from experiments import ablations
-from harness import datasets, results
+from harness import datasets, origin, results
 from harness.datasets import DEMO
 from harness.hardware.speed import FastFit
+from plumbing.files import append_line
 
 CLOSE = {"atol": 1e-4, "rtol": 0}
 
@@ -47,15 +49,29 @@ def refused(flags, **changes):
 EUROSAT = {"benchmark": "eurosat", "classes": 10, "images": 27_000}
 
 
-def write_run(folder, accuracies, data=EUROSAT, kind=train.Config, name=None, **flags):
-    config = kind(**train.recipe(**{"data": "eurosat", "out": folder, "episodes": len(accuracies)} | flags))
-    identity = {"data": "hash", "names": {}, "model": backbones.MODELS[config.model].weights.sha256}
-    store = results.Results(asdict(config) | {"method": name or config.method}, identity)
+def write_run(folder, accuracies, data=EUROSAT, kind=train.Config, name=None, code=None, image="0", **flags):
+    """A finished run's files, with no work done."""
+    config = kind(**train.recipe(**{"data": "eurosat", "episodes": len(accuracies)} | flags))
+    settings = origin.settings_of(config) | {"method": name or config.method, "data": "hash", "names": {}}
+    settings["model"] = backbones.MODELS[config.model].weights.sha256
+    came_from = origin.Origin(settings, flags.get("precision", "float32"), code)
+    results.write_header(folder := Path(folder), came_from, {"data": "eurosat", "model": config.model}, [])
     for index, accuracy in enumerate(accuracies):
-        images = {"classes": ["a"], "support": [f"{config.seed}/{index}"], "query": []}
-        store.append({"episode": index, "accuracy": accuracy, **images})
-    store.summarise(torch.device("cpu"), "torch", "float32", data=data)
-    return Path(folder)
+        record = {"episode": index, "accuracy": accuracy, "classes": ["a"], "query": []}
+        record |= {"support": [f"{config.seed}/{index}"], "origin": came_from.stamp() | {"images": image}}
+        append_line(folder / "episodes.jsonl", json.dumps(record))
+    (folder / "summary.json").write_text(json.dumps({"config": asdict(config), "data": data}))
+    return folder
+
+
+def edit_code(monkeypatch):
+    """As if L_VtT had been changed in vtt.py."""
+    forward = vtt.VtT.forward
+    monkeypatch.setattr(vtt.VtT, "forward", lambda self, image, text: 2 * forward(self, image, text))
+
+
+def files_in(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir() if not file.name.startswith(".")}
 
 
 def build(root, paths, texts=None):

@@ -1,5 +1,7 @@
 """Fixtures that need the project's own code or helpers.py. conftest.py loads them."""
 
+import shutil
+
 import open_clip
 import pytest
 import timm
@@ -92,3 +94,8 @@ def graphs(monkeypatch):
 @pytest.fixture
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def model_folder(tiny_clip, tmp_path):
+    return shutil.copytree(tiny_clip, tmp_path / "model")

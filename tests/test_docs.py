@@ -24,7 +24,7 @@ def test_the_documented_python_runs(tiny_siglip, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.usefixtures("elsewhere")
-def test_the_three_examples_run(tiny_clip, monkeypatch):
+def test_the_examples_of_extending_run(tiny_clip, monkeypatch, capsys):
     monkeypatch.setattr(backbones, "FAMILIES", dict(backbones.FAMILIES))
     monkeypatch.setattr(datasets, "BENCHMARKS", dict(datasets.BENCHMARKS))
     monkeypatch.setitem(
@@ -35,9 +35,14 @@ def test_the_three_examples_run(tiny_clip, monkeypatch):
     Path("data/pets").mkdir(parents=True)
     for path in make_images(Path("raw"), {"beagle": 2, "great_dane": 2}).glob("*/*"):
         path.rename(f"data/pets/{path.parent.name}_{path.name}")
-    loss, backbone, data = scopes = [{}, {}, {}]
+    loss, sweep, watching, backbone, data = scopes = [{}, {}, {}, {}, {}]
     for script, scope in zip(examples("extending.md")[: len(scopes)], scopes, strict=True):
         exec(script.replace('"clip-b32"', repr(tiny_clip)), scope)
+    out = capsys.readouterr().out
+    assert [f"pull, temperature = {t}" in out for t in (0.1, 0.5, 2.0)] == [
+        True
+    ] * 3 and "\\end{tabular}" in out
+    assert out.count("gain over LoRA") == 3 and Path("sweep.pdf").is_file() and len(watching["curve"]) == 1
     assert loss["summary"]["config"]["method"] == "pull" and backbone["summary"]["episodes"] == 1
     assert backbones.load("my_checkpoint").vision.projection.bias.eq(1).all()
     record = json.loads(Path(data["summary"]["folder"], "episodes.jsonl").read_text())
@@ -79,7 +84,7 @@ def test_the_docs_episode_in_both_precisions_is_what_the_records_give():
     }
     for link, run in runs.items():
         figures = "{accuracy:.1f} | {stop_step} | {seconds:,.0f}".format(**run.records[0])
-        assert f"| [{run.source('precision')}]({link}) | {figures} |" in page
+        assert f"| [{run.origin.precision}]({link}) | {figures} |" in page
     full, half = runs.values()
     assert full.settings == half.settings and full.differences(half)  # the same recipe and images
     labels = zip(full.records[0]["predictions"], half.records[0]["predictions"], strict=True)

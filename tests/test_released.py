@@ -14,6 +14,7 @@ import predict
 import train
 from conftest import ROOT, make_images
 from harness import datasets, results
+from helpers import edit, edit_code
 from own_images import adapter
 
 RELEASED = ROOT / "tests/released"
@@ -34,12 +35,15 @@ def test_a_models_fingerprint_is_pinned(beside_the_model):
     assert backbones.fingerprint("clip").startswith("4b8699299b1e8997")
 
 
-def test_a_stored_run_is_found_and_extended_and_its_episodes_repeat(beside_the_model):
+def test_a_stored_run_is_found_and_extended_and_its_episodes_repeat(beside_the_model, monkeypatch):
     (folder,) = shutil.copytree(LATEST / "runs", Path("runs")).iterdir()
     stored, flags = results.read_records(folder), json.loads((folder / "summary.json").read_text())["config"]
     summary = train.run(train.configure(**flags | {"episodes": 3}))
     assert (summary["folder"], summary["episodes"]) == (str(folder), 3)
-    assert results.read_records(folder).items() > stored.items()
+    assert results.read_records(folder).items() > stored.items() and results.Stored(folder).format == 2
+    with monkeypatch.context() as patch:  # from now on its code is known
+        edit_code(patch)
+        assert train.run(train.configure(**flags))["folder"] != str(folder)
     train.run(train.configure(**flags | {"out": "again"}))
     for index, again in results.read_records(Path("again")).items():
         assert all(again[key] == stored[index][key] for key in ("support", "query", "predictions"))
@@ -89,12 +93,33 @@ def test_a_stored_probe_of_format_1_opens(tiny_clip, tmp_path, monkeypatch):
     assert [[*one.probabilities] for one in found] == [["blue"], ["red"]]
 
 
-def test_a_folder_of_the_first_release_resumes(tmp_path, monkeypatch):
+def test_a_folder_of_the_first_release_resumes(tiny_clip, tmp_path, monkeypatch):
     """The folder's name and files are as that release wrote them. Its model is stood in for by its hash."""
     (stored,) = (shutil.copytree(ROOT / "tests/released/results", tmp_path / "runs")).iterdir()
     before, written = results.read_records(stored), json.loads((stored / "summary.json").read_text())
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("backbones.fingerprints", lambda model: [results.read_settings(stored)["model"]])
+    monkeypatch.setattr("backbones.fingerprint", lambda model: results.read_settings(stored)["model"])
+    monkeypatch.setattr("backbones.local_weights", lambda model: Path(tiny_clip, "model.safetensors"))
     summary = train.run(train.Config(**written["config"]))
     assert Path(summary["folder"]).resolve() == stored and results.read_records(stored) == before
     assert (summary["accuracy"], summary["episodes"]) == (written["accuracy"], written["episodes"])
+
+
+@pytest.mark.parametrize("rounded_counts", [False, True])
+def test_a_run_stored_on_a_rounded_mean_resumes(beside_the_model, rounded_counts):
+    """One release's fingerprint left a mean that is only rounded out, and the next took it in."""
+    (folder,) = shutil.copytree(LATEST / "runs", Path("runs")).iterdir()
+    flags = json.loads((folder / "summary.json").read_text())["config"]
+    edit(Path("pinned/preprocessor_config.json"), "image_mean", value=[0.4815, 0.4578, 0.4082])
+    if rounded_counts:
+        edit(folder / "settings.json", "settings", "model", value=backbones.fingerprint("pinned"))
+    assert train.run(train.configure(**flags | {"episodes": 3}))["folder"] == str(folder)
+
+
+def test_another_runs_line_in_a_stored_folder_is_not_taken_over(beside_the_model):
+    (folder,) = shutil.copytree(LATEST / "runs", Path("runs")).iterdir()
+    flags = json.loads((folder / "summary.json").read_text())["config"]
+    with (folder / "episodes.jsonl").open("a") as file:
+        print(json.dumps(results.read_records(folder)[0] | {"episode": 2}), file=file)
+    with pytest.raises(ValueError, match="episode 2 in .* is another run's"):
+        train.run(train.configure(**flags))

@@ -344,3 +344,14 @@ def test_vtt_takes_vit_l14s_shape():
         batch = model.prefix(torch.empty(2, 3, 256, 256)), torch.tensor([0, 1])
         cosines = train.gradients(learner, module, batch, learner.parameters(), [], torch.ones(()))[1].cosines
     assert cosines.shape == (24 * 6,) and module.fusion.positions.shape == (24, 768)
+
+
+def test_a_querys_position_says_nothing_of_its_label(flags):
+    def by_position(learner, auxiliary, support, queries):
+        return torch.eye(3).repeat_interleave(4, 0)
+
+    _, learner, dataset = setup(flags, method="zeroshot")
+    method = train.Method("position", train.Learner, None, by_position)
+    found = [train.run_episode(method, learner, dataset, index)["accuracy"] for index in range(60)]
+    assert fmean(found) == pytest.approx(100 / 3, abs=5)
+    assert found[7] == train.run_episode(method, learner, dataset, 7)["accuracy"]

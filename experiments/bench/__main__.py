@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts CPU memory is talkative
+    hardware.keep_freed_memory()
     with cli.plain_errors("interrupted"):
         device = hardware.find_device(args.device)
         if args.what == "gpu" and device.type != "cuda":

@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import backbones
+import episodes
 import train
-from harness import datasets, hardware, runner
+from harness import datasets, hardware
 from harness.cli import answer
 from harness.hardware.layers import swap_in_fast_layers
 from plumbing.console import table
@@ -53,7 +54,7 @@ def both(model: str, device: torch.device, batch_size: int) -> list[Outcome]:
         model=model, shots=1, steps=WARM_UP, batch_size=batch_size, dropout=0, stop=False, precision="float32"
     )
     dataset, rng = datasets.load("demo"), random.Random(0)
-    episode = runner.draw(dataset, config, 0)
+    episode = episodes.sample(dataset.classes, config.ways, config.shots, config.queries, config.seed, 0)
     learner = train.LoRALearner(backbones.load(model).to(device), config)
     prompts = dataset.prompts(config.template, episode.classes)
     module = train.begin(train.METHODS["vtt"], learner, prompts, episode.seed)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import episodes
 from episodes import SUFFIXES, entries, read_folders
-from harness.datasets import folders, images, layouts
+from harness.datasets import folders, layouts
 from harness.datasets.layouts import Benchmark
 from harness.datasets.meta_dataset import MEMBERS
 from harness.datasets.tables import read_class_list, read_names
@@ -145,25 +145,11 @@ class Dataset(episodes.Dataset):
         return usable
 
     def fingerprint(self) -> str:
-        """A hash of the listing and each class's first image, the same wherever the set is kept."""
-        digest = hashlib.sha256(json.dumps(self.classes).encode())
-        for first in (self.root / paths[0] for paths in self.classes.values()):
-            digest.update(
-                images.load(first, 8).tobytes() if images.PART.fullmatch(first.name) else first.read_bytes()
-            )
-        return digest.hexdigest()
-
-    def check_fingerprinted(self) -> None:
-        """A broken image in the fingerprint could not be repaired without changing the run's identity."""
-        for paths in self.classes.values():
-            images.load(self.root / paths[0], 8)
+        """A hash of the listing, from which the episodes follow."""
+        return hashlib.sha256(json.dumps(self.classes).encode()).hexdigest()
 
     def describe(self) -> dict[str, Any]:
         return {"benchmark": self.benchmark, "classes": len(self.classes), "images": self.size}
-
-    def identity(self) -> dict[str, Any]:
-        """What a resumed run compares, in place of paths."""
-        return {"data": self.fingerprint(), "names": self.names}
 
 
 def check_prompts(prompts: dict[str, str], tokenize: Callable[[list[str]], Tensor]) -> None:

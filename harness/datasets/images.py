@@ -29,10 +29,17 @@ def read_array(file: Path) -> np.ndarray:
     return rows
 
 
+def split(path: Path) -> tuple[Path, str]:
+    """The file, and what follows its # if that names a part of it."""
+    part = PART.fullmatch(path.name)
+    return (path.with_name(part[1]), part[2]) if part else (path, "")
+
+
 def load(path: Path, size: int) -> Image.Image:
-    if not (part := PART.fullmatch(path.name)):
+    file, part = split(path)
+    if not part:
         return episodes.load_image(path, size)
-    file, numbers = path.with_name(part[1]), list(map(int, re.findall(r"\d+", part[2])))
+    numbers = list(map(int, re.findall(r"\d+", part)))
     if len(numbers) == 4:
         x, y, width, height = numbers
         return episodes.load_image(file, size, (x, y, x + width, y + height))

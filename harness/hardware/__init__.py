@@ -1,6 +1,8 @@
 """What this machine offers: a device, a precision and the scan's backend."""
 
+import ctypes
 import os
+import platform
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -75,11 +77,32 @@ def settled(config: C, device: torch.device) -> C:
     return replace(given, precision=find_precision(device, given.precision))
 
 
+def is_emulated(device: torch.device, precision: str) -> bool:
+    native = ["float32", find_precision(device)] + ["float16"] * (device.type != "cpu")
+    return find_precision(device, precision) not in native
+
+
 def describe(device: torch.device, precision: str) -> str:
     """For a command's first line, such as "cpu in float32"."""
-    taken = find_precision(device, precision)
-    slow = device.type == "cpu" and taken not in ("float32", find_precision(device))
-    return f"{device} in {taken}" + " (which this CPU may emulate, many times slower than float32)" * slow
+    slow = " (which it may emulate, many times slower than float32)" * is_emulated(device, precision)
+    return f"{device} in {find_precision(device, precision)}{slow}"
+
+
+def check_kept(device: torch.device, kept: str, asked: str, what: str) -> None:
+    """Stored work keeps its precision. Where that is slow, the choice is the user's."""
+    if asked == "auto" and is_emulated(device, kept):
+        raise ValueError(
+            f"{what} is in {kept}, which {device} would emulate, many times slower. Pass --precision {kept} "
+            f"to go on all the same, or --precision {find_precision(device)} to start again beside it"
+        )
+
+
+def keep_freed_memory() -> None:
+    """For good, so only commands call it. glibc gives large tensors back, which costs page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-4, 0)  # M_MMAP_MAX: take all memory from the heap
+        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
 
 
 def find_scan(device: torch.device, backend: str) -> str:
@@ -91,8 +114,10 @@ def find_scan(device: torch.device, backend: str) -> str:
 
 @contextmanager
 def own_random_state_and_gradients(device: str) -> Iterator[None]:
-    """Inside, gradients are on. Afterwards, the caller's random numbers go on as if nothing had run."""
+    """Inside, gradients are on and autocast is off. The caller's random state is restored afterwards."""
     uses_cuda = torch.cuda.is_initialized() or (str(device) != "cpu" and torch.cuda.is_available())
     gpus = range(torch.cuda.device_count() if uses_cuda else 0)
-    with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+    # Inside any autocast block, even one that is off, a cached cast would outlive its weight's update.
+    no_autocast = torch.autocast("cuda" if gpus else "cpu", enabled=False, cache_enabled=False)
+    with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad(), no_autocast:
         yield

@@ -1,8 +1,6 @@
 """Faster forms of a model's layers, swapped in from outside during a fit. In float32 no value changes."""
 
-import ctypes
 import math
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,14 +12,6 @@ from torch import Tensor, nn
 
 from clip import CLIP, Attention
 from lora import LoRA
-
-
-def keep_freed_memory(device: torch.device) -> None:
-    """For the whole process. glibc returns large tensors to the system, so each step pays for page faults."""
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX: take all memory from the heap
-        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
 
 
 def bulk_dropout(layer: nn.Dropout, x: Tensor) -> Tensor:

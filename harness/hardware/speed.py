@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.hardware.layers import keep_freed_memory, swap_in_fast_layers
+from harness.hardware.layers import swap_in_fast_layers
 
 
 def compiled(gradients: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
@@ -41,7 +41,6 @@ class FastFit:
 
     def __call__(self, learner: Any, auxiliary: nn.Module | None, support: Any, **options: Any) -> int | None:
         device = learner.model.device
-        keep_freed_memory(device)
         if not learner.config.compile:
             with swap_in_fast_layers(learner.model, learner.half):
                 return self.fit(learner, auxiliary, support, **options)

@@ -37,10 +37,13 @@ def test_a_replay_gives_the_recorded_curves_and_leaves_the_run_alone(flags, tmp_
     data, out = shutil.copytree(flags["data"], tmp_path / "data"), Path(flags["out"])
     (tmp_path / "names.csv").write_text("red,crimson\n")
     train.main([*argv(flags | {"data": data, "beta": 3, "names": tmp_path / "names.csv"}), "--curves"])
+    curves = results.read_records(out)[2]["curves"]
+    (file := out / "episodes.jsonl").write_text(
+        file.read_text().replace('"curves"', '"hidden"')
+    )  # so it trains
     before = {file: file.read_bytes() for file in out.iterdir()}
     moved = data.rename(tmp_path / "moved")
     episode.main(argv({"out": out, "index": 2, "data": moved, "device": "cpu"}))
-    curves = results.read_records(out)[2]["curves"]
     assert json.loads((out / "episode-2.json").read_text()).items() >= curves.items()
     assert {key: len(x) for key, x in curves.items()} == dict.fromkeys(
         ["loss_ce", "loss_vtt", "c", "share_projected"], 4

@@ -67,7 +67,9 @@ def test_repeating_the_same_images_does_not_narrow_their_interval(repeats):
     record = swept(["a", "b"], ["a1", "a2", "b1", "b2"], {"a2"}, {"a1", "a2", "b1", "b2"})
     found = lost_layers.summarise([record] * repeats)
     assert (found["images"], found["without_layer_paired_ci95"]) == (4, [0])
-    assert found["without_layer_sample_ci95"] == pytest.approx([1.96 * 25])
+    assert found["without_layer_sample_ci95"] == pytest.approx(
+        [4.303 * 25], rel=1e-3
+    )  # t, with two degrees of freedom
 
 
 @pytest.mark.parametrize(("size", "count"), [(20, 100), (200, 30)])

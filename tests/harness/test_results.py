@@ -13,7 +13,7 @@ import train
 from conftest import COLOURS, ROOT, argv, make_images, make_transformers_clip, refusal
 from harness import results
 from harness.datasets import DEMO
-from helpers import edit, refused
+from helpers import refused
 from plumbing.files import locked
 
 
@@ -38,6 +38,7 @@ def test_records_summary_and_printed_line_agree(flags, capsys):
             "stop_step",
             "support_accuracy",
             "seconds",
+            "origin",
         ]
         assert all(Path(flags["data"], path).is_file() for path in record["support"] + record["query"])
         right = np.array(record["predictions"]) == [path.split("/")[0] for path in record["query"]]
@@ -45,7 +46,10 @@ def test_records_summary_and_printed_line_agree(flags, capsys):
     values = np.array([record["accuracy"] for record in records])
     mean, ci95 = values.mean(), scipy.stats.t.ppf(0.975, 2) * values.std(ddof=1) / 3**0.5
     assert ci95 > 0 and (summary["accuracy"], summary["ci95"]) == pytest.approx((mean, ci95), rel=1e-5)
-    assert summary.items() >= {"format": 1, "episodes": 3, "device": "cpu", "scan_backend": "torch"}.items()
+    assert (
+        summary.items()
+        >= {"format": 2, "missing": [], "episodes": 3, "device": "cpu", "scan_backend": "torch"}.items()
+    )
     assert summary["config"].items() >= flags.items() and "torch" in summary["versions"]
     out, err = capsys.readouterr()
     assert out == f"accuracy {mean:.2f} +- {ci95:.2f}% (95% interval, 3 episodes)\n"
@@ -87,24 +91,25 @@ def test_other_settings_in_the_same_folder_are_refused_by_name(flags, tmp_path):
     make_transformers_clip(tmp_path / "model", seed=1)
     (tmp_path / "names.csv").write_text("red,crimson\n")
     same_listing = make_images(tmp_path / "data", dict.fromkeys(COLOURS, 8), seed=1)
-    assert "settings: shots is 2 there and 1 here. " in refused(flags, shots=1)
-    assert "settings: method is 'vtt' there and 'lora' here. " in refused(flags, method="lora")
-    assert "settings: model differs. " in refused(flags, model=tmp_path / "model")
+    assert "other settings: shots is 2 there and 1 here. " in refused(flags, shots=1)
+    assert "other settings: method is 'vtt' there and 'lora' here. " in refused(flags, method="lora")
+    assert "other settings: model differs. " in refused(flags, model=tmp_path / "model")
     config = shutil.copytree(flags["model"], tmp_path / "edited") / "config.json"
     config.write_text(config.read_text().replace("quick_gelu", "gelu"))
-    assert "settings: model differs. " in refused(flags, model=config.parent)
-    assert "settings: data differs. " in refused(flags, data=same_listing)
-    assert "settings: names differs. " in refused(flags, names=tmp_path / "names.csv")
+    assert "other settings: model differs. " in refused(flags, model=config.parent)
+    assert "other images: " in refused(flags, data=same_listing)
+    assert "other settings: names differs. " in refused(flags, names=tmp_path / "names.csv")
     assert before == {file: file.read_bytes() for file in Path(flags["out"]).iterdir()}
 
 
-def test_two_runs_started_into_one_empty_folder_do_not_mix(tmp_path):
-    config = {"out": str(tmp_path), "episodes": 1}
-    first, second = (results.Results(config | {"method": method}, {}) for method in ("vtt", "lora"))
-    second.append({"episode": 0, "accuracy": 20})
+def test_two_runs_started_into_one_empty_folder_do_not_mix(flags):
+    def another_takes_the_folder(moment):
+        if moment.number == 1:
+            train.run(train.configure(**flags | {"method": "lora", "shard": "1/3"}))
+
     with pytest.raises(ValueError, match="method is 'lora' there"):
-        first.append({"episode": 0, "accuracy": 90})
-    assert results.read_records(tmp_path) == {0: {"episode": 0, "accuracy": 20}}
+        train.run(train.configure(**flags), on_step=another_takes_the_folder)
+    assert list(results.read_records(Path(flags["out"]))) == [1]
 
 
 @pytest.mark.parametrize("name", ["settings.json", "summary.json"])
@@ -125,21 +130,22 @@ def test_the_default_folder_follows_the_settings(flags, tmp_path, monkeypatch):
 def test_damage_and_newer_formats_are_named(flags):
     train.main(argv(flags))
     settings, file = Path(flags["out"], "settings.json"), Path(flags["out"], "episodes.jsonl")
-    settings.write_text(settings.read_text().replace('"format": 1', '"format": 99'))
+    settings.write_text((header := settings.read_text()).replace('"format": 2', '"format": 99'))
     assert "format 99" in refused(flags)
     settings.unlink()
     assert "no run's settings.json" in refused(flags)
+    settings.write_text(header)
     file.write_text("{oops\n" + file.read_text())
     assert "episodes.jsonl, line 1" in refused(flags)
 
 
-@pytest.mark.parametrize("freedom", [1, 2, 4, 11, 29, 98])
+@pytest.mark.parametrize("freedom", [1, 2, 4, 11, 29, 98, 799, 10**6])
 def test_students_t_matches_scipy(freedom):
     assert results.student(freedom) == pytest.approx(scipy.stats.t.ppf(0.975, freedom), rel=1e-5)
 
 
 def test_a_second_run_on_one_folder_is_refused(flags):
-    with locked(Path(flags["out"])):
+    with locked(Path(flags["out"], ".lock")):
         assert "in use by another run" in refusal(train.main, argv(flags))
     assert not results.read_records(Path(flags["out"]))
 
@@ -151,9 +157,7 @@ def test_stray_records_never_count(flags, capsys):
         (out / name).write_text(other)
     assert train.run(train.configure(**flags))["accuracy"] == accuracy
     err = capsys.readouterr().err
-    assert (
-        "episodes_old.jsonl is no part" in err and "stored results, from 20" in err and f"delete {out}" in err
-    )
+    assert "episodes_old.jsonl is no part" in err and "nothing is left to run" in err
     for name, message in [
         ("episodes-2024.jsonl", "not written by this run"),
         ("episodes-1.jsonl", "differ on episode 1"),
@@ -173,15 +177,8 @@ def test_damage_is_rewritten_or_named(flags):
         assert "line 1, is damaged" in refusal(train.main, argv(flags))
 
 
-@pytest.mark.parametrize("rounded_counts", [False, True], ids=["02835d6", "4eeaf80"])
-@pytest.mark.parametrize("named", [False, True])
-def test_a_run_stored_on_a_rounded_mean_resumes(
-    flags, model_folder, tmp_path, monkeypatch, rounded_counts, named
-):
-    monkeypatch.chdir(tmp_path)
-    flags |= {"model": model_folder, "method": "zeroshot", "out": flags["out"] if named else None}
-    file, mean = model_folder / "preprocessor_config.json", [0.4815, 0.4578, 0.4082]
-    edit(file, "image_mean" if rounded_counts else "unused", value=mean)
-    stored = train.run(train.configure(**flags))["folder"]
-    edit(file, "image_mean", value=mean)
-    assert train.run(train.configure(**flags | {"episodes": 4}))["folder"] == stored
+def test_the_interval_of_two_episodes_covers_the_truth_95_times_in_100():
+    draws = np.random.default_rng(0).normal(70, 8, (4000, 2))
+    assert np.mean([abs(x.mean() - 70) < results.interval(list(x)) for x in draws]) == pytest.approx(
+        0.95, abs=0.01
+    )

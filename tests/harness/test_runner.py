@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 import episodes
 import predict
 import train
-from conftest import COLOURS, argv, refusal
-from harness import datasets, results, runner
+from conftest import COLOURS, argv, make_images, refusal
+from harness import datasets, results
 from helpers import interrupt, refused
 
 
@@ -87,7 +87,7 @@ def test_an_interrupt_drops_the_images_that_were_queued(flags, monkeypatch, at_s
 def test_a_run_resumes_once_a_broken_image_is_repaired(flags, tmp_path, name):
     data = shutil.copytree(flags["data"], tmp_path / "data")
     config = train.configure(**flags)
-    first = runner.draw(datasets.load(str(data)), config, 0)
+    first = episodes.sample(datasets.load(str(data)).classes, config.ways, config.shots, config.queries, 0, 0)
     broken = data / min(set(COLOURS) - set(first.classes)) / name  # so that an episode ends before it is met
     command = argv(flags | {"data": data, "episodes": 20, "method": "probe"})
     good = broken.read_bytes()
@@ -114,3 +114,41 @@ def test_records_say_whether_the_fit_worked(flags, tmp_path):
             right = sum(one.path.parent.name in one.probabilities for one in untuned)
             assert record["support_accuracy"] == pytest.approx(100 * right / 6 if unfit else 100)
             assert "curves" not in record
+
+
+@pytest.mark.parametrize("method", ["vtt", "lora"])
+def test_evaluating_at_every_step_does_not_change_the_run(flags, tmp_path, method):
+    flags |= {"method": method, "curves": True, "data": "demo"}
+    seen = []
+
+    def on_step(moment):
+        torch.rand(3)
+        seen.append((moment.episode, moment.number, float(moment.loss_ce), moment.accuracy()))
+
+    train.run(train.configure(**flags), on_step=on_step)
+    train.run(train.configure(**flags | {"out": tmp_path / "plain"}))
+    watched, plain = (results.read_records(Path(x)) for x in (flags["out"], tmp_path / "plain"))
+    assert all(watched[i] | {"seconds": 0} == plain[i] | {"seconds": 0} for i in range(3)) and len(seen) == 12
+    assert seen[3::4] == [(i, 4, x["curves"]["loss_ce"][-1], x["accuracy"]) for i, x in plain.items()]
+
+
+def test_an_image_that_changes_during_a_run_stops_it(flags, tmp_path):
+    data = shutil.copytree(flags["data"], tmp_path / "data")
+
+    def edit(moment):
+        if (moment.episode, moment.number) == (1, 1):
+            make_images(data, dict.fromkeys(COLOURS, 8), seed=1)
+
+    with pytest.raises(ValueError, match=r"while the run went on, \S+png has changed"):
+        train.run(train.configure(**flags | {"data": data}), on_step=edit)
+    assert list(results.read_records(Path(flags["out"]))) == [0]
+
+
+def test_copies_are_looked_for_when_a_run_is_extended(flags, tmp_path, monkeypatch):
+    looked_at = []
+    monkeypatch.setattr(
+        "harness.datasets.copies.note_in_episodes", lambda _, drawn: looked_at.append(len([*drawn]))
+    )
+    for count in (1, 4):
+        train.run(train.configure(**flags | {"episodes": count}))
+    assert looked_at == [1, 3]

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,9 +12,10 @@ from pathlib import Path
 import pytest
 
 import train
-from conftest import ROOT, argv
+from conftest import COLOURS, ROOT, argv, make_images, refusal
+from experiments import compare
 from harness import datasets, results
-from harness.team import Team
+from harness.team import TEAM, Team
 from helpers import files, zipped
 
 
@@ -58,13 +60,62 @@ def test_two_workers_are_killed_and_three_finish_with_one_workers_records(flags,
     assert json.loads((out / "summary.json").read_text())["episodes"] == count
 
 
-def test_a_node_with_another_disk_or_other_settings_is_refused(tmp_path):
-    config = {"out": str(tmp_path), "episodes": 4, "seed": 0}
+def test_a_node_with_another_disk_or_other_settings_is_refused(flags, monkeypatch):
+    def as_worker_1(**changes):
+        token = TEAM.set(Team(1, 2))
+        try:
+            train.run(train.configure(**flags | changes))
+        finally:
+            TEAM.reset(token)
+
+    monkeypatch.setattr(Team, "wait", lambda _: None)
     with pytest.raises(ValueError, match="disk that all share"):
-        results.Results(config, {}, Team(1, 2))
-    assert results.Results(config, {}, Team(0, 2)).pending() == [0, 2]
+        as_worker_1()
+    train.run(train.configure(**flags, shard="0/2"))
     with pytest.raises(ValueError, match="seed is 0 there"):
-        results.Results(config | {"seed": 1}, {}, Team(1, 2))
+        as_worker_1(seed=1)
+
+
+def shards(flags, tmp_path, *changes):
+    """Run a shard with each of `changes` in a folder of its own, and copy all into the first."""
+    for i, change in enumerate(changes):
+        train.run(
+            train.configure(**flags | {"episodes": 5, "shard": f"{i}/3", "out": tmp_path / str(i)} | change)
+        )
+    for i in range(1, len(changes)):
+        shutil.copytree(tmp_path / str(i), tmp_path / "0", dirs_exist_ok=True)
+    return flags | {"episodes": 5, "out": tmp_path / "0"}
+
+
+def test_shards_put_together_are_the_whole_run_and_name_what_is_missing(flags, tmp_path, capsys):
+    joined = shards(flags, tmp_path, {}, {})
+    train.main(argv(joined | {"shard": "0/3"}))
+    assert capsys.readouterr().out.endswith("4 episodes); 1 missing: 2\n")
+    assert json.loads((tmp_path / "0/summary.json").read_text())["missing"] == [2]
+    steps = []
+    train.run(train.configure(**joined), on_step=steps.append)
+    train.run(train.configure(**flags | {"episodes": 5}))
+    assert {step.episode for step in steps} == {2} and records(tmp_path / "0") == records(flags["out"])
+
+
+@pytest.mark.parametrize("part", ["settings", "precision", "images"])
+def test_shards_of_two_origins_never_meet_in_a_mean(flags, tmp_path, part):
+    other_pixels = make_images(tmp_path / "other", dict.fromkeys(COLOURS, 8), seed=1)
+    change = {
+        "settings": {"beta": 1},
+        "precision": {"precision": "bfloat16"},
+        "images": {"data": other_pixels},
+    }
+    joined = shards(flags, tmp_path, {}, change[part])
+    assert f"other {part}" in refusal(train.main, argv(joined))
+    assert f"other {part}" in refusal(train.main, argv(joined | change[part]))
+    assert f"other {part}" in refusal(compare.main, [tmp_path / "0"])
+
+
+def test_a_shard_with_no_episode_and_a_wrong_one(flags):
+    assert results.headline(train.run(train.configure(**flags, shard="5/8"))).startswith("no episode")
+    for wrong in ("8/8", "1", "-1/2", "a/b"):
+        assert "i from 0 to N - 1" in refusal(train.main, argv(flags | {"shard": wrong}))
 
 
 def test_first_downloads_at_the_same_moment_all_succeed(server, tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 import train
 from conftest import argv, make_images, refusal
-from helpers import interrupt
+from helpers import edit_code, interrupt
 from own_images import adapter, checkpoint
 
 
@@ -23,12 +25,50 @@ def test_a_killed_fit_continues_to_the_same_adapter(job, tmp_path, monkeypatch, 
     assert precision == "float16" or 3 < used[-1] < 20  # the whole fit's stop lies between the two kills
 
 
-@pytest.mark.parametrize("change", ["flag", "image"])
-def test_another_fit_does_not_continue_from_it(job, monkeypatch, at_step, change):
+@pytest.fixture
+def killed(job, monkeypatch, at_step):
+    """After two of its three steps."""
     monkeypatch.setattr(checkpoint, "EVERY", -1)
     at_step(3, interrupt)
-    refusal(train.main, argv(job))
-    if change == "image":
+    return lambda **changes: refusal(train.main, argv(job | changes))
+
+
+@pytest.mark.parametrize("change", ["settings", "images", "code"])
+def test_another_fit_does_not_continue_from_it_or_delete_it(
+    job, killed, monkeypatch, at_step, capsys, change
+):
+    killed()
+    state = (file := job["save"].with_name(".adapter.progress")).read_bytes()
+    if change == "images":
         make_images(job["data"], {"red": 1}, seed=5)
-    train.main(argv(job | ({"dropout": 0.5} if change == "flag" else {})))
-    assert at_step.count == 3 + 3
+    if change == "code":
+        edit_code(monkeypatch)
+    command = argv(job | ({"dropout": 0.5} if change == "settings" else {}))
+    train.main(command)
+    assert at_step.count == 3 + 3 and f"has other {change}" in capsys.readouterr().err
+    assert file.read_bytes() == state
+    train.main([*command, "--overwrite", "--accept-changes"])
+    accepted = json.loads((job["save"] / adapter.CARD).read_text())["training"].get("accepted")
+    assert (at_step.count, bool(accepted)) == ((9, False) if change == "settings" else (7, True))
+
+
+def test_a_fit_goes_on_with_moved_images_and_in_its_own_precision(
+    job, killed, tmp_path, monkeypatch, at_step
+):
+    killed(precision="bfloat16")
+    job["data"] = job["data"].rename(tmp_path / "moved")
+    assert "would emulate" in refusal(train.main, argv(job))
+    monkeypatch.setattr("harness.hardware.has_bfloat16", lambda: True)
+    train.main(argv(job))
+    assert at_step.count == 3 + 1
+
+
+def test_a_merge_that_is_cut_short_is_finished_by_the_same_command(job, monkeypatch, at_step):
+    command = [*argv(job), "--merge"]
+    with monkeypatch.context() as patch:
+        patch.setattr("backbones.export.save_tokenizer", lambda *_: interrupt())
+        assert refusal(train.main, command) == "130"
+    assert "pass --overwrite" in refusal(train.main, [*command, "--seed=1"])
+    train.main(command)
+    assert at_step.count == 3 and (job["save"] / "merged/merges.txt").is_file()
+    assert "pass --overwrite" in refusal(train.main, command)

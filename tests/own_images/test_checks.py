@@ -31,7 +31,7 @@ def test_a_bad_folder_is_refused_before_the_model_loads(job, tmp_path, monkeypat
 @pytest.mark.parametrize("name, message", [("Blue", "the same prompt"), ("very " * 80, "77 tokens")])
 def test_bad_prompts_are_refused_before_training(job, tmp_path, monkeypatch, name, message):
     (tmp_path / "names.csv").write_text(f"red,{name}\n")
-    monkeypatch.delattr("train.fit")
+    monkeypatch.setattr("train.fit", None)
     assert message in refusal(train.main, argv(job | {"names": tmp_path / "names.csv"}))
 
 

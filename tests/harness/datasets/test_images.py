@@ -23,8 +23,7 @@ def test_the_next_episode_is_read_in_the_background(flags, monkeypatch):
     train.run(train.configure(**flags | {"episodes": 6}), method)
     records = results.read_records(Path(flags["out"])).values()
     drawn = [{Path(flags["data"], path) for path in x["support"] + x["query"]} for x in records]
-    fingerprinted = set(Path(flags["data"]).glob("*/0.png"))
-    assert set(here) == (drawn[0] - drawn[1]) | fingerprinted and len(ahead) == 5 * 18
+    assert set(here) == drawn[0] - drawn[1] and len(ahead) == 5 * 18
     assert set(learners[0].load_image.ahead) == drawn[4] | drawn[5]
 
 

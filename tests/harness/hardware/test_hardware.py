@@ -1,5 +1,7 @@
 import json
 import os
+import platform
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,8 @@ import predict
 import ssm_scan
 import train
 from conftest import argv, refusal
-from harness import hardware
-from helpers import CPU, GPU
+from harness import hardware, results
+from helpers import CPU, GPU, tuned
 from test_ssm_scan import needs_triton
 
 
@@ -53,18 +55,54 @@ def test_a_gpu_takes_the_half_type_that_it_has(monkeypatch, capability, expected
     assert hardware.find_precision(GPU, "float32") == "float32"
 
 
-def test_the_precision_is_said_and_recorded_but_not_compared(flags, monkeypatch, capsys):
+@pytest.mark.parametrize("begun_in", ["bfloat16", "float32"])
+def test_a_run_keeps_its_precision_on_another_cpu(flags, monkeypatch, begun_in):
+    def on_cpu(has_bfloat16, **changes):
+        monkeypatch.setattr(hardware, "has_bfloat16", lambda: has_bfloat16)
+        halves, config = set(), train.configure(**flags | {"precision": "auto"} | changes)
+        summary = train.run(config, on_step=lambda moment: halves.add(moment.learner.half))
+        return summary["precision"], halves
+
+    first = on_cpu(new := begun_in == "bfloat16", episodes=1)
+    assert first == (begun_in, {train.HALF_TYPES[begun_in]})
+    assert on_cpu(not new, episodes=1) == (begun_in, set())  # nothing to compute, so nothing is slow
+    if new:
+        with pytest.raises(ValueError, match="would emulate.*--precision bfloat16.*--precision float32"):
+            on_cpu(False)
+        with pytest.raises(ValueError, match="precision is 'bfloat16' there and 'float32' here"):
+            on_cpu(False, precision="float32", accept_changes=True)
+    assert on_cpu(not new, precision="bfloat16" if new else "auto") == first
+
+
+def test_predict_computes_in_float32_unless_asked(tiny_clip, monkeypatch):
     monkeypatch.setattr(hardware, "has_bfloat16", lambda: True)
-    for precision, count, recorded in [
-        ("auto", 1, "bfloat16"),
-        ("float32", 1, "bfloat16"),
-        ("float32", 2, "float32"),
-    ]:
-        train.main(argv(flags | {"precision": precision, "episodes": count}))
-        summary = json.loads(Path(flags["out"], "summary.json").read_text())
-        assert (summary["precision"], summary["episodes"]) == (recorded, count)
-    assert json.loads(Path(flags["out"], "settings.json").read_text())["sources"]["precision"] == "bfloat16"
-    assert capsys.readouterr().err.count("on cpu in bfloat16;") == 1
+    assert predict.parse(["--classes", "a", "b", "--images", "x"]).precision == "float32"
+    for options, half in (({}, None), ({"precision": "auto"}, torch.bfloat16)):
+        assert (
+            predict.Classifier.zero_shot(["a", "b"], tiny_clip, device="cpu", **options).learner.half == half
+        )
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_callers_autocast_does_not_reach_the_run(flags, tmp_path, precision):
+    flags |= {"precision": precision, "episodes": 1}
+    with torch.autocast("cpu"):
+        train.run(train.configure(**flags, curves=True))
+    expected = [float(step.loss_ce) for step in tuned(flags)[2]]
+    assert results.read_records(Path(flags["out"]))[0]["curves"]["loss_ce"] == expected
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="this is about glibc's allocator")
+def test_only_the_command_sets_the_allocator(flags, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        hardware, "ctypes", Namespace(CDLL=lambda _: Namespace(mallopt=lambda *x: calls.append(x)))
+    )
+    train.run(train.configure(**flags))
+    train.save(train.configure(**flags), tmp_path / "adapter")
+    assert not calls
+    train.main(argv(flags))
+    assert calls
 
 
 def test_an_adapter_and_its_labels_in_bfloat16(flags, tmp_path, capsys):
