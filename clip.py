@@ -310,6 +310,15 @@ NAMES = [  # ours, open_clip's, transformers'
     ("mlp.fc2", "mlp.c_proj", "mlp.fc2"),
 ]
 UNUSED = ("logit_scale", "logit_bias", "position_ids", "input_resolution", "context_length", "vocab_size")
+HEADS_OF_64 = (
+    64,
+    192,
+    384,
+    512,
+    640,
+    768,
+    1024,
+)  # the widths whose heads need no config. ViT-H's are 80 wide.
 
 
 def find_weights(path: str | Path) -> Path:
@@ -357,7 +366,8 @@ def read_shape(state: dict[str, Tensor], tower: str, options: dict[str, Any]) ->
     """Sizes come from the tensors, and what no tensor shows from `options`, in transformers' words."""
     hidden, width = state[f"{tower}.blocks.0.mlp.fc1.weight"].shape
     depth = len({key.split(".")[2] for key in state if key.startswith(f"{tower}.blocks.")})
-    heads = options.get("num_attention_heads") or width // options.get("head_width", 64)
+    head_width = options.get("head_width", 64 if width in HEADS_OF_64 else None)
+    heads = options.get("num_attention_heads") or (head_width and width // head_width)
     if not heads or width % heads:
         raise ValueError(
             f"cannot tell the {tower} tower's number of heads: put its config beside the weights"
@@ -379,15 +389,18 @@ def read_sizes(state: dict[str, Tensor]) -> tuple[int, int, int, int, int]:
 
 def read_options(folder: Path, open_clip: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """Each tower's options from the config in `folder`, over the defaults of the library that wrote it."""
-    file = folder / ("open_clip_config.json" if open_clip else "config.json")
-    if not file.is_file():
+    for library in (open_clip, not open_clip):  # the other library's config serves too
+        file = folder / ("open_clip_config.json" if library else "config.json")
+        config = read_json(file) if file.is_file() else {}
+        if file.is_file() and (library == open_clip or config.keys() & {"model_cfg", "vision_config"}):
+            break
+    else:
         return {}, {}
-    config = read_json(file)
-    if open_clip:
+    if library:
         config = config.get("model_cfg", config)
         shared = {"hidden_act": "quick_gelu" if config.get("quick_gelu") else "gelu"}
         text_heads = {"num_attention_heads": config.get("text_cfg", {}).get("heads", 8)}
-        return shared | config.get("vision_cfg", {}), shared | text_heads
+        return shared | {"head_width": 64} | config.get("vision_cfg", {}), shared | text_heads
     vision, text = (
         {"hidden_act": "quick_gelu", "num_attention_heads": heads}
         | (config.get(f"{tower}_config_dict") or config.get(f"{tower}_config") or {})
@@ -410,7 +423,12 @@ def assemble(build: Callable[[], CLIP], state: dict[str, Tensor], file: Path) ->
     return model.requires_grad_(False).eval()
 
 
-def load(path: str | Path, activation: str | None = None, merges: str | Path | None = None) -> CLIP:
+def load(
+    path: str | Path,
+    activation: str | None = None,
+    merges: str | Path | None = None,
+    heads: Sequence[int] = (),
+) -> CLIP:
     """A frozen CLIP from a file or folder. `merges` defaults to the merges.txt beside the weights."""
     file = find_weights(path)
     weights = read_weights(file)
@@ -418,6 +436,8 @@ def load(path: str | Path, activation: str | None = None, merges: str | Path | N
     state = rename(weights, [(row[0], row[1 if open_clip else 2]) for row in NAMES])
     given = {"hidden_act": activation} if activation else {}
     vision, text = (options | given for options in read_options(file.parent, open_clip))
+    if heads:
+        vision["num_attention_heads"], text["num_attention_heads"] = heads
 
     def build() -> CLIP:
         tokens, patch, context, words, embed_dim = read_sizes(state)

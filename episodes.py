@@ -11,7 +11,6 @@ Only paths are kept in memory. An image is read when an episode needs it.
 import os
 import random
 import unicodedata
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,11 +30,17 @@ SUFFIXES = (
 )
 ADVICE = {
     **dict.fromkeys((".heic", ".heif"), "convert HEIC photos to JPEG"),
-    **dict.fromkeys((".tif", ".tiff"), "if it is multi-band, export three bands as 8-bit RGB"),
+    **dict.fromkeys(
+        (".tif", ".tiff"), "if it is multi-band, export three bands as RGB; if it is cut off, copy it again"
+    ),
 }
 VIEWS = 5
 LARGE = 8_000_000  # pixels; the benchmarks' images are smaller, so they are decoded in full
 PngImagePlugin.MAX_TEXT_CHUNK = 64 << 20  # Pillow refuses a PNG with over 1 MB of profile or text
+
+
+class Unscaled(ValueError):
+    """An image that does not say which of its values is white."""
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -80,6 +85,9 @@ class Dataset:
 
     def paths(self, files: Iterable[str]) -> list[Path]:
         return [self.root / file for file in files]
+
+    def episode(self, ways: int, shots: int, queries: int, seed: int, index: int) -> "Episode":
+        return sample(self.classes, ways, shots, queries, seed, index)
 
 
 @dataclass(frozen=True)
@@ -135,7 +143,7 @@ def has_more_bands(file: Image.Image) -> bool:
     return bool((alpha == 255).sum() < (alpha > 0).sum() / 2)  # true alpha is mostly opaque; infrared is not
 
 
-def as_shown(file: Image.Image, folder: Path) -> Image.Image:
+def as_shown(file: Image.Image) -> Image.Image:
     """Upright, in 8-bit RGB, with white behind what is transparent."""
     tags = dict(getattr(file, "tag_v2", {}))  # a TIFF's
     deep = ";16" in str(getattr(file, "tile", ""))  # only known before decoding
@@ -153,9 +161,10 @@ def as_shown(file: Image.Image, folder: Path) -> Image.Image:
     image = file
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips at 255
         if not image.mode.startswith("I;16") and (image.mode, file.format) != ("I", "PPM"):
-            raise ValueError("its values have no fixed range")
-        deep = True
-        grey = np.asarray(image) / (2 ** tags.get(Tag.BitsPerSample, [16])[0] - 1) * 255
+            raise Unscaled("its values have no fixed range")
+        bits = tags.get(Tag.BitsPerSample, [16])[0]
+        deep = bits == 16 and bool((np.asarray(image) % 257).any())  # or it is 8 bits, stretched to fill 16
+        grey = np.asarray(image) / (2**bits - 1) * 255
         white_is_zero = tags.get(Tag.PhotometricInterpretation) == 0
         grey = 255 - grey if white_is_zero else grey
         grey[np.asarray(image) == image.info.get("transparency")] = 255  # a PNG's one transparent value
@@ -164,8 +173,9 @@ def as_shown(file: Image.Image, folder: Path) -> Image.Image:
     if image.has_transparency_data and not unused_alpha:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
-    if deep and np.percentile(np.asarray(image), 99) <= 64:  # as 12 or 14 bits in a 16-bit file are
-        warnings.warn(f"16-bit images in {folder} are nearly black: rescale them", stacklevel=1)
+    stored = 255 - np.asarray(image) if tags.get(Tag.PhotometricInterpretation) == 0 else np.asarray(image)
+    if deep and np.percentile(stored, 99) <= 64:  # the file does not say if it is 12 bits, 14, or just dark
+        raise Unscaled("it fills under a quarter of its 16-bit range, as 12-bit data does")
     return image
 
 
@@ -175,15 +185,19 @@ def load_image(path: Path, size: int, box: tuple[int, int, int, int] | None = No
         with open(path, "rb") as stream, Image.open(stream) as file:  # by path, a turned TIFF is garbled
             if box is None and file.width * file.height > LARGE:
                 file.draft(None, (2 * size, 2 * size))  # a JPEG is then decoded at a fraction of its size
-            image = as_shown(file, Path(path).parent)
+            image = as_shown(file)
         return image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
     except Image.DecompressionBombError as error:
         raise ValueError(f"cannot read {path} ({error}): shrink it, or cut it into tiles") from None
+    except Unscaled as error:
+        raise ValueError(f"cannot read {path} ({error}): rescale such images to 8 bits, all alike") from None
     except Exception as error:  # each of Pillow's decoders has its own ways to fail
         reason = (
             "it is no image of a known kind" if isinstance(error, Image.UnidentifiedImageError) else error
         )
-        advice = ADVICE.get(Path(path).suffix.lower(), "put an 8-bit image there, under the same name")
+        advice = ADVICE.get(
+            Path(path).suffix.lower(), "it may be cut off or damaged: copy it again, to the same name"
+        )
         raise ValueError(f"cannot read {path} ({reason}): {advice}") from None
 
 

@@ -25,10 +25,10 @@ import train
 from clip import ACTIVATIONS, CLIP
 from harness import cli, datasets, hardware, probing, settings
 from harness.datasets import folders
-from own_images import adapter, checks, kept_probe, report
+from own_images import adapter, checks, groups, kept_probe, report, seen
 from own_images.inputs import find_images, read, unpack
 from own_images.kept_probe import Kept
-from own_images.spreadsheet import keep_earlier, write_rows
+from own_images.spreadsheet import COLUMNS, keep_earlier, write_rows
 from own_images.store import Store
 from plumbing.console import StatusLine, say
 
@@ -41,6 +41,8 @@ class Prediction(NamedTuple):
 
 
 class Classifier:
+    folder: Path | None = None  # that it was loaded from
+
     def __init__(
         self, model: CLIP, prompts: dict[str, str], precision: str = "float32", probe: Kept | None = None
     ) -> None:
@@ -64,7 +66,9 @@ class Classifier:
             backbone, card, kept = kept_probe.load(folder, model, where)
         else:
             (backbone, card), kept = adapter.load(folder, model), None
-        return cls(backbone.to(where), dict(zip(card.classes, card.prompts, strict=True)), precision, kept)
+        loaded = cls(backbone.to(where), dict(zip(card.classes, card.prompts, strict=True)), precision, kept)
+        loaded.folder = folder
+        return loaded
 
     @classmethod
     def zero_shot(
@@ -125,14 +129,23 @@ class Classifier:
     def score(self, folder: str | Path, batch_size: int = 32) -> dict[str, Any]:
         """Print the report on class folders, and return its figures."""
         dataset = checks.held_out_set(str(folder), {label: label for label in self.labels})
+        decoded = Store(checks.USUAL_SIZE)
+        thumbnails = checks.check_images(dataset, decoded)
+        trained_on = self.folder and seen.read(self.folder)
+        known = [False] * dataset.size
+        if trained_on:
+            known = trained_on.recognises(thumbnails, dataset.labelled()[1], groups.likely_subjects(dataset))
+        elif self.folder:
+            say(f"{self.folder} cannot tell its training images from new ones: save it again for that")
+        dataset, found, kind = checks.without_known(dataset, thumbnails, known, "validation")
+        if self.model.image_size != decoded.size:
+            decoded = Store(self.model.image_size)
         paths, logits = dataset.labelled()[0], []
-        decoded = Store(self.model.image_size)
-        checks.check_images(dataset, decoded)
         with StatusLine() as status:
             for i in range(0, len(paths), batch_size):
                 status.show(f"{i:,}/{len(paths):,} images")
                 logits.append(self.logits(list(map(decoded, paths[i : i + batch_size]))).cpu())
-        return report.show("validation", dataset, torch.cat(logits))
+        return report.show(kind, dataset, torch.cat(logits), groups=found)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -183,7 +196,7 @@ def label(args: argparse.Namespace) -> None:
             folders.note_other_files(folder)
         classifier = load(args)
         is_probe = classifier.probe is not None
-        write("path", "label", "probability", *["unfamiliar"] * is_probe)
+        write(*COLUMNS[: 3 + is_probe])
         for done, one in enumerate(classifier.predict(*files, top=args.top, batch_size=args.batch_size), 1):
             flag = [int(one.unfamiliar)] if is_probe else []
             for name, probability in one.probabilities.items():

@@ -97,10 +97,15 @@ def distances(x: Tensor, known: Tensor) -> Tensor:
     return 1 - x.flatten(1) @ known.flatten(1).T / x.shape[1]
 
 
-def familiar_radius(x: Tensor, groups: Tensor) -> float:
+def familiar_radius(x: Tensor, groups: Tensor, labels: Tensor) -> float:
     """How far training images lie from their nearest: the most, or past 100 images the 99th percentile.
 
-    Copies of one image share a number in `groups`, and do not count as each other's nearest.
+    Images of one subject share a number in `groups`, and do not count as each other's nearest. But where a
+    class is one group, as from a fixed camera, only its own spread shows how it varies: it gets twice that.
     """
-    nearest = distances(x, x).masked_fill(groups[:, None] == groups, 2).amin(1)  # no distance is above 2
+    apart, together = distances(x, x), groups[:, None] == groups
+    nearest = apart.masked_fill(together, 2).amin(1)  # no distance is above 2
+    spread = apart.masked_fill(~together, 0).amax(1)
+    alone = (together | (labels[:, None] != labels)).all(1)
+    nearest = torch.where(alone & ((spread > 1e-5) | together.all(1)), (2 * spread).minimum(nearest), nearest)
     return float(nearest.quantile(0.99, interpolation="higher"))

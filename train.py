@@ -89,6 +89,7 @@ class Config:
     precision: str = flag("auto", "auto: float32, but the commands take 16 bits where the hardware has them")
     scan: str = flag("auto", "the scan's backend", choices=("auto", "triton", "torch"))
     # Only the commands read the rest
+    grow_steps: bool = flag(False, "multiply --steps by the square root of (support images / 5)")
     method: str = flag("vtt", "lora: vtt without L_VtT; probe: ours, with no tuning")
     data: str = flag("demo", "a folder of class folders, or a data set's name")
     data_root: str = flag("data", "a named data set is looked for in DATA_ROOT/<name>")
@@ -223,7 +224,7 @@ def run_episode(
 ) -> dict[str, Any]:
     """Tune on episode `index`'s support images, and classify its queries. Returns the episode's record."""
     config = learner.config
-    episode = episodes.sample(dataset.classes, config.ways, config.shots, config.queries, config.seed, index)
+    episode = dataset.episode(config.ways, config.shots, config.queries, config.seed, index)
     auxiliary = begin(method, learner, dataset.prompts(config.template, episode.classes), episode.seed)
     rng = random.Random(episode.seed)
     support = Support(learner, dataset.paths(episode.support), episode.support_labels, rng)
@@ -462,7 +463,8 @@ def recipe(preset: str = "paper", **flags: Any) -> dict[str, Any]:
     from harness import settings
 
     rates = MEDICAL if settings.is_medical(flags.get("data", Config.data)) else {}
-    return rates | PRESETS[preset] | flags
+    grow = {"grow_steps": preset == "fast" and "steps" not in flags}
+    return rates | PRESETS[preset] | grow | flags
 
 
 def configure(preset: str = "paper", **flags: Any) -> Config:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 import clip
 from backbones import config, pe_core, resnet, siglip2
-from plumbing.console import say
-from plumbing.download import DownloadError
+from plumbing.download import DownloadError, Untrusted
 from plumbing.hub import HubFile
 
 MERGES = Path(__file__).with_name("clip_merges.txt.gz")
@@ -113,7 +112,8 @@ def fetch(model: str, file: HubFile) -> Path:
     try:
         return file.fetch()
     except DownloadError as error:
-        other = "" if model == "siglip2" else ", or try another backbone with --model siglip2"
+        same = model == "siglip2" or isinstance(error, Untrusted)
+        other = "" if same else ", or try another backbone with --model siglip2"
         raise DownloadError(
             f"{error}\nPut the files of {file.repo} in a local folder and pass --model FOLDER{other}."
         ) from None
@@ -207,19 +207,23 @@ def unmapped(tensor: Tensor) -> Tensor:
     return tensor.new_empty(offset + tensor.numel())[offset:].view(tensor.shape).copy_(tensor)
 
 
-def build(model: str, activation: str | None = None) -> clip.CLIP:
-    """`load`, without checking the files beside local weights."""
+def build(model: str, activation: str | None = None, heads: tuple[int, int] | None = None) -> clip.CLIP:
+    """`load`, without checking the files beside local weights. `heads` are the two towers', if known."""
     named = MODELS.get(model)
     weights = fetch(model, named.weights) if named else local_weights(model)
     activation = activation or (named.activation if named else None)
     tokenizer = fetch(model, named.tokenizer) if named and named.tokenizer else MERGES
-    return find_loader(weights)(weights, activation, tokenizer)
+    loader: Any = find_loader(weights)
+    known = {"heads": heads} if heads and loader in (clip.load, siglip2.load) else {}
+    return loader(weights, activation, tokenizer, **known)
 
 
 def load(model: str, activation: str | None = None) -> clip.CLIP:
     if model in MODELS:
-        if Path(model).is_dir():
-            say(f"--model {model} is the published model; for the folder here, pass ./{model}")
+        if any(Path(model).glob("*.safetensors")):
+            raise ValueError(
+                f"--model {model} may be the folder here: pass ./{model}, or rename it to get ours"
+            )
         return build(model, activation)
     weights = local_weights(model)
     if find_loader(weights) not in OUR_LOADERS:
@@ -227,9 +231,8 @@ def load(model: str, activation: str | None = None) -> clip.CLIP:
     check_layout(weights)
     with plain_config_errors(weights.parent):
         built = build(model, activation)
-        config.apply(
-            weights.parent, built, open_clip=not has_tensor(weights, "text_model.final_layer_norm.weight")
-        )
+        open_clip = not has_tensor(weights, "text_model.final_layer_norm.weight")
+        config.apply(weights.parent, built, open_clip)
     for tensor in (*built.parameters(), *built.buffers()):
         tensor.data = unmapped(tensor.data)
     return built

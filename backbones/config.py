@@ -1,9 +1,7 @@
-"""The files beside local weights. A setting known to change the features is honoured, or refused by name.
-Where we cannot tell, the model loads and the run says so."""
+"""The files beside local weights. Each setting is honoured, known to be harmless, or refused by name."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,6 @@ from torch import nn
 
 import clip
 from clip import CLIP
-from plumbing.console import say
 
 # Settings that are read, that the tensors show, or that change no feature here.
 FREE = {
@@ -20,7 +17,7 @@ FREE = {
     *("patch_size", "image_size", "context_length", "vocab_size", "patch_dropout", "final_ln_after_pool"),
     *("attn_pooler_queries", "attn_pooler_heads", "timm_model_pretrained", "timm_pool", "timm_proj"),
     *("timm_drop", "timm_drop_path", "tiktoken_name", "hf_model_pretrained", "hf_proj_type"),
-    *("hf_pooler_type", "bos_id", "eos_id", "pad_id"),
+    *("hf_pooler_type", "hf_tokenizer_name", "bos_id", "eos_id", "pad_id"),
     *("pos_embed", "rope_temperature", "mlp_type", "norm_eps", "norm_placement"),  # for another text_arch
     # The recipe squashes every image, so how the makers resize and crop does not count.
     *("mean", "std", "size", "interpolation", "resize_mode", "fill_color"),
@@ -53,20 +50,18 @@ FIXED: dict[str, list[Any]] = {
     "do_flip_channel_order": [],  # this and the next are in transformers' preprocessors
     "rescale_offset": [],
 }
-PADDED = 2**16  # rows of word embeddings that can still be CLIP's 49,408 and some unused ones
+PADDED = range(49_408, 50_177, 64)  # rows of word embeddings: CLIP's, and unused ones up to a round number
 
 
-def read(file: Path) -> dict[str, Any]:
-    """A file that the model may well not need."""
-    try:
+def read(file: Path, needed: bool = True) -> dict[str, Any]:
+    """One that is not `needed` may well be a git-lfs pointer."""
+    with suppress(*() if needed else (ValueError,)):
         return clip.read_json(file) if file.is_file() else {}
-    except ValueError:
-        say(f"{file} is not a JSON object (is it a git-lfs pointer?), and is not read")
-        return {}
+    return {}
 
 
 def refuse(where: Path, name: str, value: Any) -> None:
-    raise ValueError(f"{where}: {name} is {value!r:.80}, which changes the features and is not supported")
+    raise ValueError(f"{where}: {name} is {value!r:.80}, which may change the features and is not supported")
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -81,11 +76,8 @@ def check_settings(where: Path, settings: dict[str, Any]) -> None:
     for name, value in flatten(settings):
         key = name.rpartition(".")[2]
         oblong = key == "image_size" and isinstance(value, list) and len(set(value)) > 1
-        other_words = key == "hf_tokenizer_name" and value and "clip" not in value.lower()
-        if oblong or other_words or (value and name in FIXED and value not in FIXED[name]):
+        if oblong or (value and value not in FIXED.get(name, [value] * (key in FREE))):
             refuse(where, name, value)
-        if value and name not in FIXED and key not in FREE:
-            say(f"{where}: {name} is {value!r:.80}, which we do not know and do not apply")
 
 
 def check_transformers(file: Path, kind: str) -> None:
@@ -95,44 +87,32 @@ def check_transformers(file: Path, kind: str) -> None:
     if config.get("model_type", kind) != kind and text:
         refuse(file, "model_type", config["model_type"])
     if config.get("auto_map"):
-        say(f"{file} names code of its own in auto_map, which is not run: the model is read as plain {kind}")
+        refuse(file, "auto_map, which names code of its own,", config["auto_map"])
     end = text.get("eos_token_id", 2)
     if kind == "clip" and end not in (2, 49407):  # old configs have 2, which transformers reads as 49407
         refuse(file, "eos_token_id, where text is pooled,", end)
 
 
-def check_tokenizer(folder: Path, model: CLIP) -> None:
-    """CLIP's tokenizer comes with this project. Another one counts if it has the size of this model's."""
+def check_tokenizer(folder: Path, model: CLIP, named: str | None) -> None:
+    """CLIP's tokenizer comes with this project. It is used only where no other can be meant."""
     ours, rows = model.tokenizer, model.text.words.num_embeddings
     assert isinstance(ours, clip.Tokenizer)
-    stored = read(folder / "tokenizer.json").get("model", {}).get("vocab")
-    vocabulary = stored or read(folder / "vocab.json")
+    stored = read(folder / "tokenizer.json", needed=False).get("model", {}).get("vocab")
+    vocabulary = stored or read(folder / "vocab.json", needed=False)
     same = isinstance(vocabulary, dict) and vocabulary.items() >= ours.ids.items()
+    if named and not same and not named.startswith("openai/clip-"):
+        refuse(folder / "open_clip_config.json", "text_cfg.hf_tokenizer_name", named)
     others = [len(vocabulary)] if vocabulary and not same else []  # the sizes of tokenizers that differ
     with suppress(OSError, ValueError):
         if (ranks := clip.Tokenizer(folder / "merges.txt").ranks) != ours.ranks:
             others.append(len(ranks) + 514)  # with the bytes, alone and ending a word, and start and end
-    theirs = stored and not same and "text_config" in read(folder / "config.json")  # transformers uses it
-    if theirs or any(0.98 * rows < size <= rows for size in others) or (rows > PADDED and not same):
+    theirs = (
+        stored and not same and "text_config" in read(folder / "config.json", needed=False)
+    )  # transformers uses it
+    if theirs or any(0.98 * rows < size <= rows for size in others) or (rows not in PADDED and not same):
         raise ValueError(
             f"{folder} has a vocabulary of {rows:,}, and not CLIP's tokenizer: no other is supported"
         )
-    if others or (rows != len(ours.ids) + 2 and not same):
-        say(f"no tokenizer in {folder} fits the model's {rows:,} words, so CLIP's own is used")
-
-
-def check_heads(folder: Path, model: CLIP, open_clip: bool) -> None:
-    """For weights without their own library's config: the other library's may still know the heads."""
-    other = read(folder / ("config.json" if open_clip else "open_clip_config.json"))
-    if not ("vision_config" in other if open_clip else other):
-        say(f"no config in {folder}, so heads are guessed to be 64 wide; that is wrong for ViT-H and larger")
-        return
-    towers = model.vision, model.text
-    for tower, options in zip(towers, clip.read_options(folder, not open_clip), strict=True):
-        if hasattr(tower, "shape"):
-            heads = options.get("num_attention_heads") or tower.shape.width // options.get("head_width", 64)
-            eps = options.get("layer_norm_eps", tower.shape.eps)
-            reshape(tower, replace(tower.shape, heads=heads, eps=eps))
 
 
 def reshape(tower: clip.Tower, shape: clip.Shape) -> None:
@@ -154,15 +134,15 @@ def three(value: Any) -> tuple[float, ...]:
     return values
 
 
-def read_processor(folder: Path) -> dict[str, Any]:
-    nested = read(folder / "processor_config.json").get("image_processor")
-    return nested or read(folder / "preprocessor_config.json")
+def read_processor(folder: Path, needed: bool = True) -> dict[str, Any]:
+    nested = read(folder / "processor_config.json", needed).get("image_processor")
+    return nested or read(folder / "preprocessor_config.json", needed)
 
 
 def statistics(folder: Path, family: type[CLIP]) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and deviation for pixels in 0 to 1: as either library's files state them, or the family's."""
     stated = read(folder / "open_clip_config.json").get("preprocess_cfg") or {}
-    processor = read_processor(folder)
+    processor = read_processor(folder, needed=not {"mean", "std"} <= stated.keys())
     mean = three(stated.get("mean", processor.get("image_mean", family.mean)))
     std = three(stated.get("std", processor.get("image_std", family.std)))
     if not stated:
@@ -177,22 +157,22 @@ def statistics(folder: Path, family: type[CLIP]) -> tuple[tuple[float, ...], tup
 
 def apply(folder: Path, model: CLIP, open_clip: bool) -> None:
     """To a model just built from the weights in `folder`."""
-    own = folder / ("open_clip_config.json" if open_clip else "config.json")
+    own = folder / "open_clip_config.json"
+    config = read(own, needed=open_clip)
+    if "model_cfg" in config:  # beside which open_clip reads nothing else
+        config = {key: config.get(key) or {} for key in ("model_cfg", "preprocess_cfg")}
     is_clip = isinstance(model.tokenizer, clip.Tokenizer)
     if is_clip:
-        check_tokenizer(folder, model)
-    if open_clip:
-        config = read(own)
+        check_tokenizer(folder, model, dict(flatten(config)).get("text_cfg.hf_tokenizer_name"))
+    if open_clip or not (folder / "config.json").is_file():
         check_settings(own, config)
-        timm_name = config.get("model_cfg", config).get("vision_cfg", {}).get("timm_model_name")
+        timm_name = dict(flatten(config)).get("vision_cfg.timm_model_name", "")
         width, size = PE_CORES.get(timm_name, (0, 0))
         if width and width == model.vision.shape.width and size != model.image_size:
             refuse(own, "image_size", model.image_size)
-    else:
-        check_transformers(own, "clip" if is_clip else "siglip")
-    if not own.is_file():
-        check_heads(folder, model, open_clip)
-    if not read(folder / "open_clip_config.json").get("preprocess_cfg"):
+    if not open_clip or not own.is_file():
+        check_transformers(folder / "config.json", "clip" if is_clip else "siglip")
+    if not config.get("preprocess_cfg"):
         switches = {k: x for k, x in read_processor(folder).items() if k.startswith("do_") or k in FIXED}
         check_settings(folder, switches)  # a preprocessor's other keys are sizes, or about its output's form
     model.mean, model.std = statistics(folder, type(model))

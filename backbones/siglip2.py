@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 import clip
-from plumbing.console import say
 
 NAMES = [
     *((ours, theirs) for ours, _, theirs in clip.NAMES),
@@ -86,11 +85,10 @@ class Tokenizer:
         around = (config.get("post_processor") or {}).get("single", [])
         other = {x["SpecialToken"]["id"] for x in around if "SpecialToken" in x} - {"<eos>"}
         steps = json.dumps([config.get("normalizer"), config.get("pre_tokenizer")])
-        other.update(re.findall(r'"(Prepend|ByteLevel|prepend_scheme(?=": "(?:always|first)))', steps))
+        other.update(re.findall(r'"(prepend_scheme)(?=": "(?:always|first))', steps))
+        other.update(set(re.findall(r'"type": "(\w+)"', steps)) - APPLIED)
         if other:
             raise ValueError(f"{file} is not SigLIP 2's tokenizer: it also has {', '.join(sorted(other))}")
-        if unknown := set(re.findall(r'"type": "(\w+)"', steps)) - APPLIED:
-            say(f"{file} has steps that we do not apply: {', '.join(sorted(unknown))}")
         pairs = (x.split(" ") if isinstance(x, str) else x for x in config["model"]["merges"])  # both occur
         self.ranks = {tuple(pair): rank for rank, pair in enumerate(pairs)}
         self.added = {token["content"]: token["id"] for token in config["added_tokens"]}
@@ -109,7 +107,12 @@ class Tokenizer:
         return [*ids, self.ids["<eos>"]]
 
 
-def load(path: str | Path, activation: str | None = None, tokenizer: Path | None = None) -> clip.CLIP:
+def load(
+    path: str | Path,
+    activation: str | None = None,
+    tokenizer: Path | None = None,
+    heads: tuple[int, ...] = (),
+) -> clip.CLIP:
     """A frozen SigLIP 2 from a file or folder. Unless given, its tokenizer is the one beside the weights."""
     file = clip.find_weights(path)
     if tokenizer is None or tokenizer.suffix == ".gz":  # CLIP's, which every loader is offered
@@ -123,6 +126,8 @@ def load(path: str | Path, activation: str | None = None, tokenizer: Path | None
         options = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
         if config:
             options |= {"num_attention_heads": 12} | config.get(f"{tower}_config", {})
+        if heads:
+            options |= {"num_attention_heads": heads[tower == "text"]}
         return clip.read_shape(state, tower, options | ({"hidden_act": activation} if activation else {}))
 
     def build() -> clip.CLIP:

@@ -32,6 +32,7 @@ def load(config: C) -> tuple[C, datasets.Dataset, CLIP]:
     """For a figure that needs no run: `config` with its precision settled, the data and the model."""
     device = hardware.find_device(config.device)
     dataset = datasets.named_by(config)
+    config = settings.grown(config, config.ways * config.shots)
     return hardware.settled(config, device), dataset, load_model(config, dataset, device)
 
 

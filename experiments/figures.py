@@ -9,7 +9,7 @@ import train
 from clip import read_json
 from harness import cli
 from harness.team import TEAM
-from plumbing.files import atomic, write_json
+from plumbing.files import atomic, beside, write_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,6 +55,9 @@ def save(
         notes = Path(file).with_suffix(".json")
         if notes.exists() and not is_ours(notes):
             notes = Path(f"{file}.json")
+        if Path(file).exists() and not notes.exists():  # so it is no figure of ours
+            file = beside(Path(file), "new")
+            notes = file.with_suffix(".json")
         write_json(notes, {"format": FORMAT, **numbers})
         with atomic(Path(file)) as partial:
             figure.savefig(partial)

@@ -67,7 +67,7 @@ def coverage(learner: train.Learner, dataset: Dataset, draws: int = 200) -> str:
         kept, scores, _ = kept_probe.fit(x, labels, text, groups, index)
         estimate = train.accuracy(scores, labels)
         truth = train.accuracy(kept.logits(unseen), order[one.query_labels])
-        low, high = report.wilson(estimate, kept_probe.worth(groups))
+        low, high = report.wilson(estimate, len(x) / kept_probe.INFLATION)
         rows.append([estimate, truth, high - low, 100 * (low <= truth <= high + 1e-9)])
     header = ["Draws", "Estimate, %", "Held out, %", "Interval's width", "It holds that figure, %"]
     return table(header, [[draws, *(f"{fmean(column):.1f}" for column in zip(*rows, strict=True))]])

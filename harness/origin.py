@@ -1,5 +1,6 @@
 """What a result came from, and the one comparison that guards every reuse of it."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -16,7 +17,16 @@ from harness.survey import digest, survey
 
 # A resumed run is free to change these. What the paths lead to is compared instead, as is the precision.
 NOT_SETTINGS = {"episodes", "out", "device", "precision", "scan", "compile", "curves", "shard", "plot"}
-NOT_SETTINGS |= {"accept_changes", "data", "data_root", "names", "class_list", "per_class", "model"}
+NOT_SETTINGS |= {
+    "accept_changes",
+    "grow_steps",
+    "data",
+    "data_root",
+    "names",
+    "class_list",
+    "per_class",
+    "model",
+}
 ADDED = {"tune": "vision"}  # a run that was stored without one of these settings had this value
 ACCEPTABLE = {"code", "images"}  # the changes that a user may know to be harmless
 
@@ -90,7 +100,8 @@ def settings_of(config: Any) -> dict[str, Any] | None:
 def of_command(config: Any, method: Any, dataset: Dataset, device: torch.device, **code: Any) -> Origin:
     """What this command would compute now. `code` names the functions and classes that run the method."""
     settings = (settings_of(config) or {}) | {"method": method.name, "names": dataset.names}
-    settings |= {"data": dataset.fingerprint(), "model": backbones.fingerprint(config.model)}
+    listing = hashlib.sha256(json.dumps(dataset.classes).encode()).hexdigest()  # the episodes follow from it
+    settings |= {"data": listing, "model": backbones.fingerprint(config.model)}
     code |= {part: value for part, value in vars(method).items() if part != "name"}
     code |= {"backbone": backbones.loader_of(config.model), "images": images.load, "speed": FastFit}
     precision = hardware.find_precision(device, config.precision)

@@ -46,9 +46,7 @@ class Claim:
 
     def episode(self, index: int) -> episodes.Episode:
         config = self.config
-        return episodes.sample(
-            self.dataset.classes, config.ways, config.shots, config.queries, config.seed, index
-        )
+        return self.dataset.episode(config.ways, config.shots, config.queries, config.seed, index)
 
     @cached_property
     def in_format_1(self) -> dict[str, list[str]]:
@@ -121,7 +119,10 @@ class Claim:
         for index, record in stored.records.items():
             episode = self.episode(index)
             if results.images_of(record) not in ([], episode.support + episode.query):
-                raise ValueError(f"episode {index} in {stored.folder} is another run's: move its line away")
+                raise ValueError(
+                    f"episode {index} in {stored.folder} is another run's, or asks about a copy of a support "
+                    "image: move its line away"
+                )
             used |= self.contents(results.images_of(record))
         words = in_words(changes) or "begun in format 1, which recorded neither code nor images"
         say(f"going on in {stored.folder}, and recording this: {words}")

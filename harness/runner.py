@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from itertools import zip_longest
@@ -15,15 +15,15 @@ import torch
 import backbones
 import episodes
 from clip import CLIP
-from harness import datasets, hardware, origin, results
-from harness.datasets import copies, images
+from harness import datasets, hardware, origin, results, settings
+from harness.datasets import images
 from harness.progress import Progress
 from harness.results import Record, Stored
 from harness.resuming import Claim
 from harness.steps import History, Moment, aside
 from harness.team import TEAM
 from plumbing.console import say
-from plumbing.files import append_line, locked, write_json
+from plumbing.files import append_line, atomic, locked, write_json
 
 if TYPE_CHECKING:
     from train import Config
@@ -33,7 +33,8 @@ SHARED = "every node needs the same data and model, and an --out on a disk that 
 
 def load_model(config: "Config", dataset: datasets.Dataset, device: torch.device) -> CLIP:
     model = backbones.load(config.model, config.activation).to(device)
-    dataset.check_prompts(config.template, model.tokenize)
+    prompts = dataset.prompts(config.template, dataset.classes)
+    datasets.check_prompts(dict(zip(dataset.classes, prompts, strict=True)), model.tokenize)
     return model
 
 
@@ -58,7 +59,7 @@ class Run:
     def __init__(
         self, config: "Config", method: Any, first: int, code: dict[str, Any], stack: ExitStack
     ) -> None:
-        self.config = config
+        self.config = config = settings.grown(config, config.ways * config.shots)
         self.method = method
         self.stack = stack
         team = TEAM.get()
@@ -98,12 +99,6 @@ class Run:
         hardware.check_kept(self.device, self.precision, config.precision, f"the run in {self.folder}")
         where = hardware.describe(self.device, self.precision)
         say(f"running on {where}; scan backend: {self.scan}; results: {self.folder}")
-        if (
-            self.method.name != "zeroshot"
-            and not self.dataset.benchmark
-            and self.dataset.root != datasets.DEMO
-        ):
-            copies.note_in_episodes(self.dataset, map(self.claim.episode, self.todo))
         model = load_model(config, self.dataset, self.device)
         self.learner = new_learner(self.method, model, replace(config, precision=self.precision))
 
@@ -196,12 +191,17 @@ class Run:
         machine = {"versions": results.versions(), "device": name, "scan_backend": self.scan}
         if not self.ran:  # looking at a finished run elsewhere does not change where it ran
             machine = {key: stored.summary.get(key, value) for key, value in machine.items()}
+        data = {
+            "benchmark": self.dataset.benchmark,
+            "classes": len(self.dataset.classes),
+            "images": self.dataset.size,
+        }
         summary = {
             "format": results.FORMAT,
             **figures,
             "config": asdict(self.config) | {"method": self.method.name},
         }
-        summary |= {**machine, "precision": self.precision, "data": self.dataset.describe()}
+        summary |= {**machine, "precision": self.precision, "data": data}
         summary["accepted"] = [one.get("changes") for one in stored.accepted]
         if team.rank == 0:
             write_json(self.folder / "summary.json", summary)
@@ -218,5 +218,6 @@ def start(config: "Config", method: Any, first: int, **code: Any) -> Iterator[Ru
         try:
             yield run
         except ValueError as error:  # such as a broken image, which a later message may need to name
-            (run.folder / results.STOPPED).write_text(str(error), "utf-8", "backslashreplace")
+            with suppress(OSError), atomic(run.folder / results.STOPPED, rescue=False) as partial_file:
+                partial_file.write_text(str(error), "utf-8", "backslashreplace")
             raise

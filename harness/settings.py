@@ -101,3 +101,10 @@ def check_template(template: str) -> None:
 
 def is_medical(data: Any) -> bool:
     return datasets.identify(as_path(data)) in ("isic", "chestx")
+
+
+def grown(config: C, images: int) -> C:
+    """With --grow-steps applied, for a support of this many images."""
+    given: Any = config
+    factor = math.sqrt(max(1, images / 5)) if given.grow_steps else 1
+    return replace(given, steps=round(given.steps * factor), grow_steps=False)

@@ -17,13 +17,15 @@ import clip
 import lora
 from backbones import config as backbone_config
 from backbones import export
-from plumbing.files import atomic, filled, write_json
+from own_images import seen
+from plumbing.files import LITTER, atomic, filled, write_json
 from train import Config
 
 FORMAT = 1
 CARD, CONFIG, WEIGHTS = "vtt.json", "adapter_config.json", "adapter_model.safetensors"
 PROBE_CARD, PROBE_WEIGHTS = "probe.json", "probe.safetensors"
 SHAPES = "backbone.json"  # what the backbone's tensors do not show; an adapter may lack it
+REPORT = "report.txt"
 MERGED = ["model.safetensors", "config.json", "preprocessor_config.json", "merges.txt", "vocab.json"]
 MERGED += ["tokenizer.json", "tokenizer_config.json"]
 # PEFT's settings that change what an adapter computes, and that we lack.
@@ -61,9 +63,11 @@ def check_target(folder: Path, model: str, overwrite: bool) -> None:
     """Before any training: the folder can be written, and writing it destroys nothing unasked."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"--save {folder} is a file: name a new folder")
-    ours = (CARD, CONFIG, WEIGHTS, SHAPES, PROBE_CARD, PROBE_WEIGHTS, "merged", ".DS_Store")
+    ours = [CARD, CONFIG, WEIGHTS, SHAPES, PROBE_CARD, PROBE_WEIGHTS, REPORT, seen.FILE]
+    ours += ["merged", *(f"merged/{x}" for x in MERGED)]
     for path in folder.rglob("*"):
-        if path.relative_to(folder).as_posix() not in (*ours, *(f"merged/{x}" for x in MERGED)):
+        inside = path.relative_to(folder)
+        if inside.as_posix() not in ours and not any(map(LITTER.fullmatch, inside.parts)):
             raise FileExistsError(
                 f"--save {folder} holds {path.name}, no part of an adapter: name a new folder"
             )
@@ -176,7 +180,8 @@ def load_backbone(folder: Path, card: Card, model: str | None) -> clip.CLIP:
     try:
         stored = clip.read_json(folder / SHAPES) if (folder / SHAPES).is_file() else {}
         shapes = {tower: clip.Shape(**shape) for tower, shape in stored.items()}
-        backbone = backbones.build(model, shapes["vision"].activation if shapes else card.activation)
+        heads = (shapes["vision"].heads, shapes["text"].heads) if shapes else None
+        backbone = backbones.build(model, shapes["vision"].activation if shapes else card.activation, heads)
         for tower, shape in shapes.items():
             backbone_config.reshape(getattr(backbone, tower), shape)
         backbone.mean, backbone.std = (backbone_config.three(card.preprocessing[x]) for x in ("mean", "std"))

@@ -6,15 +6,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
 from episodes import read_folders
 from harness import datasets
-from harness.cli import answer
 from harness.datasets import Dataset, copies, folders
+from own_images import groups
+from own_images.report import answer
 from plumbing.console import StatusLine, say
 from train import Config
+
+USUAL_SIZE = 224  # images are checked at this size; for a model of another, they are decoded again
 
 
 def check_images(dataset: Dataset, load: Callable[[Path], Image]) -> list[Tensor]:
@@ -55,11 +59,15 @@ def held_out_set(folder: str, names: dict[str, str], listed: bool = False) -> Da
     """With the classes of `names`, in their order. Others are an error, unless a list left them out."""
     if not (root := Path(os.path.expanduser(folder))).is_dir():
         raise FileNotFoundError(f"--val {folder} is no folder")
-    if benchmark := datasets.identify(str(root.absolute())):
+    benchmark = datasets.identify(str(root.absolute()))
+    if benchmark and any(paths for name, paths in read_folders(root).items() if name in names):
+        benchmark = None  # the classifier's own classes are there as folders
+    if benchmark:
         read = datasets.read_benchmark(benchmark, root)
     else:
         read = read_folders(root)
         folders.note_other_files(root)
+    read = folders.without_masks(root, read)
     found = {unicodedata.normalize("NFC", name): paths for name, paths in read.items() if paths}
     classes = {name: found.pop(unicodedata.normalize("NFC", name), []) for name in names}
     if found and not listed:
@@ -77,9 +85,9 @@ def keep(dataset: Dataset, wanted: list[bool]) -> Dataset:
     )
 
 
-def note_copies(dataset: Dataset, groups: Tensor) -> None:
+def note_copies(dataset: Dataset, copied: Tensor) -> None:
     paths, labels = dataset.labelled()
-    repeated = [(i, first) for i, first in enumerate(groups.tolist()) if first != i]
+    repeated = [(i, first) for i, first in enumerate(copied.tolist()) if first != i]
     if repeated:
         i, first = repeated[0]
         answer(f"{len(repeated):,} image(s) look like copies of others, such as {paths[i]} of {paths[first]}")
@@ -87,19 +95,26 @@ def note_copies(dataset: Dataset, groups: Tensor) -> None:
         answer(f"warning: {paths[first]} and {paths[i]} look like one photo in two classes")
 
 
-def without_copies(
-    val: Dataset, thumbnails: list[Tensor], training: list[Tensor], labels: list[int]
-) -> tuple[Dataset, str]:
-    """The images to score, and what to call them. `labels` are those of `training`."""
-    new, val_labels = [], val.labelled()[1]
+def are_known(val: Dataset, thumbnails: list[Tensor], training: Dataset, theirs: list[Tensor]) -> list[bool]:
+    """Which of `val`'s images are copies of training images, or show one of their subjects."""
+    copied, val_labels, labels = [], val.labelled()[1], training.labelled()[1]
     for label in range(len(val.classes)):  # a mirrored image may well belong to another class
         ours = [x for x, its in zip(thumbnails, val_labels, strict=True) if its == label]
-        known = [x for x, its in zip(training, labels, strict=True) if its == label]
-        new += [index < 0 for index in copies.first_copies(ours, known)]
-    if not all(new):
-        example = val.labelled()[0][new.index(False)]
-        say(
-            f"{new.count(False):,} of --val's images are training images or copies, such as {example}: "
-            + ("they are left out" if any(new) else "none is held out")
+        copied += copies.are_copies(ours, [x for x, its in zip(theirs, labels, strict=True) if its == label])
+    met = set(groups.subjects(training)) - {""}
+    return [copy or name in met for copy, name in zip(copied, groups.likely_subjects(val), strict=True)]
+
+
+def without_known(
+    val: Dataset, thumbnails: list[Tensor], known: list[bool], kind: str
+) -> tuple[Dataset, Tensor, str]:
+    """The images to score, their groups, and what to call them."""
+    found = groups.joined(groups.of_copies(thumbnails), groups.subjects(val))
+    if any(known):
+        example = val.labelled()[0][known.index(True)]
+        answer(
+            f"{sum(known):,} of --val's images are training images, copies of them or of the same subject, "
+            f"such as {example}: " + ("none is held out" if all(known) else "they are left out")
         )
-    return (keep(val, new), "held-out") if any(new) else (val, "training copies'")
+    new = [not x for x in known]
+    return (keep(val, new), found[torch.tensor(new)], kind) if any(new) else (val, found, "training images'")

@@ -22,22 +22,21 @@ import probe
 import train
 from backbones import export
 from episodes import VIEWS
-from harness import hardware, origin, probing
-from harness.cli import answer
-from harness.datasets import Dataset, copies
+from harness import hardware, origin, probing, settings
+from harness.datasets import Dataset
 from harness.hardware.speed import FastFit
 from harness.progress import Progress
 from harness.runner import load_model
 from harness.steps import History
 from harness.team import TEAM
-from own_images import adapter, checkpoint, checks, kept_probe, report
+from own_images import adapter, checkpoint, checks, groups, kept_probe, report, seen
+from own_images.report import answer
 from own_images.store import Store
-from own_images.support import StreamedSupport
+from own_images.support import EvenSupport, StreamedSupport
 from plumbing.console import say
 from plumbing.files import atomic
 
 HELD = 300  # images whose views are kept in memory; more are streamed
-USUAL_SIZE = 224  # images are checked before the model loads; at any other size they are decoded again
 IDENTITY = (  # the settings whose hash a fit's state in format 1 holds, in this order
     "data model method ways shots queries seed template names steps batch_size lr fusion_lr weight_decay "
     "rank alpha dropout lora_blocks fusion dgso stop beta window activation tune"
@@ -70,8 +69,10 @@ class Job:
         adapter.check_target(folder, config.model, self.overwrite or may_be_ours)
         device = hardware.find_device(config.device)
         scan = hardware.find_scan(device, config.scan)
-        self.images = Store(USUAL_SIZE)
+        report.KEPT.set([])
+        self.images = Store(checks.USUAL_SIZE)
         self.read_images(self.val)
+        self.config = config = settings.grown(config, self.dataset.size)
         if not self.is_probe:
             config = self.find_checkpoint(device)
         self.config = config = hardware.settled(config, device)
@@ -121,19 +122,25 @@ class Job:
         self.thumbnails = checks.check_images(dataset, self.images)
         if self.held_out:
             thumbnails = checks.check_images(self.held_out, self.images)
-            known = self.thumbnails, dataset.labelled()[1]
-            self.held_out, self.kind = checks.without_copies(self.held_out, thumbnails, *known)
+            known = checks.are_known(self.held_out, thumbnails, dataset, self.thumbnails)
+            self.held_out, self.val_groups, self.kind = checks.without_known(
+                self.held_out, thumbnails, known, "held-out"
+            )
         prompts = dataset.prompts(self.config.template, dataset.classes)
         for (name, paths), prompt in zip(dataset.classes.items(), prompts, strict=True):
             answer(f"{name}: {len(paths):,} image(s), {prompt!r}")
-        self.groups = copies.groups(self.thumbnails)
-        checks.note_copies(dataset, self.groups)
+        copied, subjects = groups.of_copies(self.thumbnails), groups.subjects(dataset)
+        checks.note_copies(dataset, copied)
+        self.groups = groups.joined(copied, subjects)
+        self.seen = seen.describe(self.thumbnails, dataset.labelled()[1], subjects, copied)
 
     def run(self) -> dict[str, Any]:
         rng = random.Random(self.config.seed)
         auxiliary = train.begin(self.method, self.learner, self.card.prompts, rng.getrandbits(62))
         with self.status:
             figures = self.fit_probe() if self.is_probe else self.tune(auxiliary, rng)
+        with atomic(self.folder / adapter.REPORT, room=self.folder.resolve().parent) as partial:
+            partial.write_text("\n".join(report.KEPT.get()) + "\n", "utf-8", "backslashreplace")
         if self.merge:
             adapter.write_merged(self.folder, self.model)
         if not self.is_probe:
@@ -157,6 +164,7 @@ class Job:
         def write_at(folder: Path) -> None:
             with atomic(folder.resolve(), replace=True, rescue=False) as partial:
                 adapter.write_shapes(partial, self.model)
+                seen.write(partial, self.seen)
                 files(partial)
             self.folder = folder
             self.status.note(f"wrote {folder}")
@@ -177,7 +185,7 @@ class Job:
 
     def show_held_out(self, logits: Tensor, untuned: Tensor | None, change: str) -> dict[str, Any]:
         assert self.held_out
-        figures = report.show(self.kind, self.held_out, logits, untuned, change)
+        figures = report.show(self.kind, self.held_out, logits, untuned, change, self.val_groups)
         return {f"val_{key}": value for key, value in figures.items()}
 
     # ---- The probe ----
@@ -198,12 +206,14 @@ class Job:
             logits, untuned = self.each_batch(self.held_out, both).unbind(1)
             figures |= self.show_held_out(logits, untuned, change)
         if held.any():
-            scored, worth = checks.keep(dataset, held.tolist()), kept_probe.worth(self.groups[held])
+            scored = checks.keep(dataset, held.tolist())
             logits, untuned = kept.factor * scores[held], both(x[held])[:, 1]
-            found = report.show("cross-validated", scored, logits, untuned, change, worth)
+            found = report.show(
+                "cross-validated", scored, logits, untuned, change, self.groups[held], kept_probe.INFLATION
+            )
             figures |= {f"cv_{key}": value for key, value in found.items()}
         if few := [name for i, name in enumerate(dataset.classes) if not held[labels == i].any()]:
-            answer(f"too few images to estimate, so these classes are not scored: {', '.join(few)}")
+            answer(f"these classes have one group of images each, so they are not scored: {', '.join(few)}")
         if not held.any():
             answer("so there is no estimate of the accuracy, and the probabilities are not calibrated")
         return figures
@@ -222,7 +232,7 @@ class Job:
         if len(paths) > HELD:
             return StreamedSupport(self.learner, paths, labels, rng)
         self.status.show(f"preparing {VIEWS * len(paths):,} views", keep=True)
-        return train.Support(self.learner, paths, labels, rng)
+        return EvenSupport(self.learner, paths, labels, rng)
 
     def identity(self, auxiliary: torch.nn.Module | None) -> str:
         flags = {name: getattr(self.config, name) for name in IDENTITY.split()}

@@ -1,5 +1,6 @@
 """What a classifier can be asked to label: files, folders, and pictures in memory."""
 
+import glob
 import io
 import os
 from collections.abc import Iterable, Iterator
@@ -20,9 +21,14 @@ def find_images(paths: Iterable[str | Path]) -> list[Path]:
         if given == "":
             raise ValueError("an image's path cannot be empty")
         path = Path(os.path.expanduser(given))
-        if not (inside := [path / x for x in episodes.list_images(path)] if path.is_dir() else [path]):
-            raise FileNotFoundError(f"found no images in {path}")
-        found += inside
+        # Windows' shells pass *.png on as it is. A name with brackets is first taken as a name.
+        for match in (
+            [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True))) or [path]
+        ):
+            inside = [match / x for x in episodes.list_images(match)] if match.is_dir() else [match]
+            if not inside and match == path:
+                raise FileNotFoundError(f"found no images in {path}")
+            found += inside
     return list(dict.fromkeys(found))
 
 
@@ -54,6 +60,6 @@ def read(source: Path | Image, size: int) -> tuple[Path | None, Image | str]:
             return path, episodes.load_image(path, size)
         copy: Any = cast(Image, source).copy()  # since showing it may turn it in place
         copy.tag_v2 = getattr(source, "tag_v2", {})  # a TIFF's, which say how its values are meant
-        return None, episodes.as_shown(copy, Path()).resize((size, size), Resampling.BILINEAR)
+        return None, episodes.as_shown(copy).resize((size, size), Resampling.BILINEAR)
     except (ValueError, OSError, SyntaxError) as error:
         return path, str(error) if path else f"cannot read a picture ({error})"

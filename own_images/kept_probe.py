@@ -20,6 +20,7 @@ from train import finite
 FORMAT = 1
 MAX_IMAGES = 5000
 FOLDS = 5
+INFLATION = 1 + FOLDS / (FOLDS - 1)  # of the variance, since fits share images (Nadeau and Bengio, 2003)
 
 
 class Kept(NamedTuple):
@@ -36,7 +37,7 @@ class Kept(NamedTuple):
 
 
 def deal_folds(labels: list[int], groups: list[int], seed: int) -> Tensor:
-    """Stratified, with copies together. A class's only image cannot be held out, and gets -1."""
+    """Stratified, with each group in one fold. A class's only group cannot be held out, and gets -1."""
     classes = defaultdict(set)
     for label, group in zip(labels, groups, strict=True):
         classes[label].add(group)
@@ -56,15 +57,7 @@ def fit(x: Tensor, labels: Tensor, text: Tensor, groups: Tensor, seed: int) -> t
     folds = deal_folds(labels.tolist(), groups.tolist(), seed)
     scores, held = probe.cross_validate(x, labels, text, folds), folds >= 0
     evidence = (scores[held], labels[held]) if held.any() else (probe.scores(fitted, x), labels)
-    return Kept(fitted, probe.calibrate(*evidence), x, probe.familiar_radius(x, groups)), scores, held
-
-
-def worth(groups: Tensor) -> float:
-    """How many independent images a cross-validation on these is worth. Copies count as one.
-
-    The folds' fits share images, which raises the variance by Nadeau and Bengio's factor (2003).
-    """
-    return len(groups.unique()) / (1 + FOLDS / (FOLDS - 1))
+    return Kept(fitted, probe.calibrate(*evidence), x, probe.familiar_radius(x, groups, labels)), scores, held
 
 
 def write(folder: Path, kept: Kept, card: adapter.Card) -> None:

@@ -2,17 +2,25 @@
 
 import math
 from collections import Counter
+from contextvars import ContextVar
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.cli import answer
+from harness import cli
 from harness.datasets import Dataset
 
 CONFIDENT = 0.8  # the probability of another class from which a file's label is worth a look
+GOOD = 80  # percent: a classifier that is right less often cannot judge labels
 LISTED = 5
+KEPT = ContextVar[list[str]]("kept")  # the lines of the report that is saved with a classifier
+
+
+def answer(line: str) -> None:
+    cli.answer(line)
+    KEPT.get([]).append(line)
 
 
 def wilson(share: float, count: float) -> tuple[float, float]:
@@ -43,7 +51,7 @@ def warn_of_lost_classes(kind: str, dataset: Dataset, logits: Tensor) -> None:
         answer(f"warning: none of these classes' {kind} images was labelled correctly: {', '.join(lost)}")
 
 
-def show_misses(dataset: Dataset, logits: Tensor) -> list[str]:
+def show_misses(dataset: Dataset, logits: Tensor, can_judge: bool) -> list[str]:
     """Returns all of the missed files."""
     names = list(dataset.classes)
     probabilities, predicted = logits.softmax(1).amax(1), logits.argmax(1)
@@ -54,7 +62,7 @@ def show_misses(dataset: Dataset, logits: Tensor) -> list[str]:
     for (label, taken), count in Counter(row[1:3] for row in missed).most_common(LISTED):
         answer(f"  {label} taken for {taken}: {count:,} of {len(dataset.classes[label]):,}")
     if confident := sorted((row for row in missed if row[3] >= CONFIDENT), key=lambda row: -row[3]):
-        answer("the most confident misses, whose labels may be wrong:")
+        answer("the most confident misses" + ", whose labels may be wrong" * can_judge + ":")
     for path, label, taken, _ in confident[:LISTED]:
         answer(f"  {path}: {label}, taken for {taken}")
     return [str(row[0]) for row in missed]
@@ -66,11 +74,12 @@ def show(
     logits: Tensor,
     untuned: Tensor | None = None,
     change: str = "",
-    worth: float | None = None,
+    groups: Tensor | None = None,
+    inflation: float = 1,
 ) -> dict[str, Any]:
     """Print the report, the most important first. With `untuned`, each figure is a (before, after) pair.
 
-    `worth` is the number of independent images that these are worth.
+    Each of the images' `groups` counts as one draw. `inflation` is a factor on the variance.
     """
 
     def percents(values: tuple[float, ...]) -> str:
@@ -80,13 +89,15 @@ def show(
     overall = tuple(accuracy(dataset, column) for column in columns)
     shares = [recall(dataset, column) for column in columns]
     recalls = {name: tuple(share[name] for share in shares) for name in shares[0]}
-    low, high = interval = wilson(overall[-1], worth or dataset.size)
+    count = dataset.size if groups is None else len(groups.unique())
+    low, high = interval = wilson(overall[-1], count / inflation)
     balanced = fmean(shares[-1].values())
     answer(f"{kind} accuracy: {percents(overall)} of {dataset.size:,} images{change}")
     answer(f"95% interval: {low:.1f}% to {high:.1f}%; mean recall of the classes: {balanced:.2f}%")
+    answer(f"they are {count:,} group(s); copies, a subfolder or a lesion make one")
     answer(f"{kind} recall:")
     for name, values in recalls.items():
         answer(f"  {name}: {percents(values)} of {len(dataset.classes[name]):,}")
     warn_of_lost_classes(kind, dataset, logits)
-    missed = show_misses(dataset, logits)
-    return {"accuracy": overall, "recall": recalls, "interval": interval, "missed": missed}
+    missed = show_misses(dataset, logits, min(overall[-1], balanced) >= GOOD)
+    return {"accuracy": overall, "recall": recalls, "interval": interval, "missed": missed, "groups": count}

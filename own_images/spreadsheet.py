@@ -13,6 +13,7 @@ from pathlib import Path
 
 from plumbing.files import atomic, beside
 
+COLUMNS = ["path", "label", "probability", "unfamiliar"]
 # What a spreadsheet would run, or turn into a number, a date or a truth value. A plain whole number survives.
 MONTH = "jan|feb|march|mar|april|apr|may|june|jun|july|jul|aug|sept|sep|oct|nov|dec"
 NOT_TEXT = re.compile(
@@ -29,6 +30,12 @@ def as_text(cell: str) -> str:
     return "'" * bool(NOT_TEXT.fullmatch(cell)) + INNER_FORMULA.sub("'", cell)
 
 
+def is_ours(file: Path) -> bool:
+    """Empty, or with our columns and no others, in which someone might have kept their own work."""
+    with file.open(encoding="utf-8-sig", errors="replace") as stream:
+        return not file.stat().st_size or re.findall(r"\w+", stream.readline(1000)) in (COLUMNS[:3], COLUMNS)
+
+
 @contextmanager
 def write_rows(file: str | None) -> Iterator[Callable[..., object]]:
     """Yield a function that writes a row: to standard output, or to a file that appears once it is whole."""
@@ -39,6 +46,10 @@ def write_rows(file: str | None) -> Iterator[Callable[..., object]]:
         if file is not None:
             if (target := Path(file).resolve()).exists() and not target.is_file():
                 raise ValueError(f"--out {file} is not a plain file")
+            if target.is_file() and not is_ours(target):
+                raise ValueError(
+                    f"--out {file} holds something other than predict.py's labels: name a new file"
+                )
             stream = stack.enter_context(
                 stack.enter_context(atomic(target)).open("w", encoding="utf-8", newline="")
             )

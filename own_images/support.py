@@ -1,8 +1,9 @@
 """All of a user's images as the support of one fit."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -11,7 +12,26 @@ import train
 from clip import Prefix
 
 
-class StreamedSupport(train.Support):
+def endless(items: Sequence[int], rng: random.Random) -> Iterator[int]:
+    while True:
+        yield from rng.sample(items, len(items))
+
+
+class EvenSupport(train.Support):
+    """Every class gives as many of the batches' views, however many images it has."""
+
+    def order(self) -> Tensor:
+        config = self.learner.config
+        rows = [(self.labels == label).nonzero().flatten().tolist() for label in self.labels.unique()]
+        if len(set(map(len, rows))) == 1:
+            return super().order()
+        views = [endless(of_class, self.rng) for of_class in rows]
+        classes = endless(range(len(rows)), self.rng)
+        size = min(config.batch_size, len(self.labels))
+        return torch.tensor([[next(views[next(classes)]) for _ in range(size)] for _ in range(config.steps)])
+
+
+class StreamedSupport(EvenSupport):
     """Makes each batch's views anew, for a set too large to hold: an image's take 3 MB on a ViT-B/16."""
 
     def view(self, row: int, seed: int) -> Image:

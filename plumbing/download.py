@@ -29,6 +29,10 @@ class DownloadError(OSError):
     pass
 
 
+class Untrusted(DownloadError):
+    """Any other download would fail in the same way."""
+
+
 class SameHostToken(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, request: urllib.request.Request, *args: Any) -> Any:
         new = super().redirect_request(request, *args)
@@ -146,5 +150,8 @@ def download(
                 raise
             check(partial, checksum)
     except (OSError, ValueError, http.client.HTTPException) as error:
+        if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
+            advice = "If your network signs its own traffic, set SSL_CERT_FILE to its certificate's .pem file"
+            raise Untrusted(f"could not download {url}: {error}\n{advice}") from None
         raise DownloadError(f"could not download {url}: {error}") from None
     return target

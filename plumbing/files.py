@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -19,8 +20,14 @@ else:
     import fcntl
 
 
+# What file managers leave in a folder that they show, and what `atomic` leaves if it is killed.
+LITTER = re.compile(
+    r"\.DS_Store|\._.+|(eh)?thumbs\.db|desktop\.ini|\.directory|@eaDir|\..+\.\w{8}\.part", re.I
+)
+
+
 def filled(folder: Path) -> bool:
-    return folder.is_dir() and any(folder.iterdir())
+    return folder.is_dir() and not all(LITTER.fullmatch(path.name) for path in folder.iterdir())
 
 
 def beside(target: Path, word: str) -> Path:
@@ -59,7 +66,7 @@ def atomic(
             if sys.platform != "win32":
                 os.chown(new, -1, target.stat().st_gid)
         try:
-            if replace and target.is_dir():
+            if target.is_dir() and new.is_dir() and (replace or not filled(target)):
                 target.rename(old)
             new.replace(target)
         except OSError as error:

@@ -211,14 +211,14 @@ PROMPTS = ["a photo of a cat.", "a photo of a Herbaceous Vegetation Land.", "x"]
 THEIRS = open_clip.SimpleTokenizer()
 
 
-def make_open_clip(folder, quick_gelu, text_width=32, head_width=16):
+def make_open_clip(folder, quick_gelu, text_width=32, head_width=16, width=128):
     torch.manual_seed(0)
     config = {
         "embed_dim": 24,
         "vision_cfg": {
             "image_size": 32,
             "patch_size": 8,
-            "width": 128,
+            "width": width,
             "layers": 2,
             "head_width": head_width,
         },
@@ -237,3 +237,16 @@ def assert_matches_open_clip(model, oracle):
     assert_close(
         model.encode_text(model.tokenize(PROMPTS)).final, oracle.encode_text(THEIRS(PROMPTS)), **CLOSE
     )
+
+
+def photo(*seed):
+    """Coloured blotches that say nothing about any class."""
+    blotches = np.random.default_rng(seed).integers(30, 200, (4, 4, 3), np.uint8)
+    return Image.fromarray(blotches).resize((64, 64), Image.Resampling.BICUBIC)
+
+
+def put_photos(root, pictures):
+    for path, picture in pictures.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(root / path)
+    return root

@@ -58,7 +58,7 @@ def test_features_match_open_clip(tmp_path, quick_gelu):
 
 
 def test_a_bare_file_needs_its_activation_stated(tmp_path):
-    oracle = make_open_clip(tmp_path, True, text_width=64, head_width=64)
+    oracle = make_open_clip(tmp_path, True, text_width=64, head_width=64, width=192)
     (tmp_path / "open_clip_config.json").unlink()
     file = str((tmp_path / "open_clip_model.safetensors").rename(tmp_path / "mine.safetensors"))
     with pytest.raises(ValueError, match="--activation"):
@@ -67,7 +67,7 @@ def test_a_bare_file_needs_its_activation_stated(tmp_path):
 
 
 def test_a_named_clip_downloads_and_loads_with_quick_gelu(tmp_path, server, monkeypatch):
-    oracle = make_open_clip(tmp_path, True, text_width=64, head_width=64)
+    oracle = make_open_clip(tmp_path, True, text_width=64, head_width=64, width=192)
     body, real = (tmp_path / "open_clip_model.safetensors").read_bytes(), backbones.MODELS["clip"].weights
     tiny = backbones.openai("base_patch16", real.commit, len(body), hashlib.sha256(body).hexdigest())
     monkeypatch.setitem(backbones.MODELS, "clip", tiny)

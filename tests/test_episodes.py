@@ -94,9 +94,9 @@ def test_16_bit_grey_is_scaled_not_clipped(tmp_path, suffix, dtype):
     assert np.array_equal(episodes.load_image(tmp_path / f"x.{suffix}", 16), PIXELS[..., [0, 0, 0]])
 
 
-def test_12_bits_in_a_16_bit_file_draw_a_warning(tmp_path):
+def test_12_bits_in_a_16_bit_file_are_refused(tmp_path):
     Image.new("I;16", (2, 2), 4095).save(tmp_path / "x.png")
-    with pytest.warns(UserWarning, match="nearly black"):
+    with pytest.raises(ValueError, match="12-bit data does.*rescale"):
         episodes.load_image(tmp_path / "x.png", 2)
 
 
@@ -199,7 +199,7 @@ def test_a_hot_pixel_does_not_hide_a_dark_image(tmp_path):
     values = np.full((20, 20), 9000, np.uint16)
     values[0, 0] = 65535
     Image.fromarray(values).save(tmp_path / "x.png")
-    with pytest.warns(UserWarning, match="nearly black"):
+    with pytest.raises(ValueError, match="12-bit data does.*rescale"):
         episodes.load_image(tmp_path / "x.png", 8)
 
 
@@ -207,9 +207,7 @@ def test_a_hot_pixel_does_not_hide_a_dark_image(tmp_path):
 def test_only_a_large_jpeg_is_decoded_in_draft(tmp_path, monkeypatch, size, decoded):
     Image.fromarray(RGB).resize(size).save(tmp_path / "x.jpg")
     shown, sizes = episodes.as_shown, []
-    monkeypatch.setattr(
-        episodes, "as_shown", lambda file, folder: sizes.append(file.size) or shown(file, folder)
-    )
+    monkeypatch.setattr(episodes, "as_shown", lambda file: sizes.append(file.size) or shown(file))
     found = np.asarray(episodes.load_image(tmp_path / "x.jpg", 32), int)
     whole = Image.open(tmp_path / "x.jpg").resize((32, 32), Image.Resampling.BILINEAR)
     assert sizes == [decoded] and np.abs(found - whole).max() <= 3
@@ -235,9 +233,9 @@ def test_a_multi_band_tiff_is_named_with_what_to_do(tmp_path, shape, options, dt
         episodes.load_image(tmp_path / "tile.tif", 8)
 
 
-def test_dark_16_bit_colour_draws_the_warning_too(tmp_path):
+def test_dark_16_bit_colour_is_refused_too(tmp_path):
     tifffile.imwrite(tmp_path / "tile.tif", np.full((8, 8, 3), 3000, np.uint16), photometric="rgb")
-    with pytest.warns(UserWarning, match="nearly black"):
+    with pytest.raises(ValueError, match="12-bit data does.*rescale"):
         episodes.load_image(tmp_path / "tile.tif", 8)
 
 
@@ -261,3 +259,28 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path):
     (tmp_path / "huge.ppm").write_bytes(b"P6 13400 13400 255 ")
     with pytest.raises(ValueError, match="limit of 178956970 pixels.*shrink it"):
         episodes.load_image(tmp_path / "huge.ppm", 8)
+
+
+def test_a_dark_image_whose_range_is_certain_is_read(tmp_path):
+    dark = PIXELS[..., 0] // 8
+    Image.fromarray(dark.astype(np.uint16) * 257).save(tmp_path / "stretched.png")
+    Image.fromarray(dark).save(tmp_path / "plain.png")
+    assert episodes.load_image(tmp_path / "stretched.png", 16) == episodes.load_image(
+        tmp_path / "plain.png", 16
+    )
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "bmp"])
+def test_a_cut_off_file_gets_advice_that_fits_it(tmp_path, suffix):
+    Image.fromarray(PIXELS).resize((99, 99)).save(file := tmp_path / f"x.{suffix}")
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    with pytest.raises(ValueError, match="cut off.*copy it again") as error:
+        episodes.load_image(file, 8)
+    assert "8-bit" not in str(error.value)
+
+
+def test_too_few_classes_or_images_are_named():
+    with pytest.raises(ValueError, match="takes 8 classes, and there are 7"):
+        episodes.sample(CLASSES, 8, 1, 1, 0, 0)
+    with pytest.raises(ValueError, match="takes 13 images of each class"):
+        episodes.sample(CLASSES, 2, 1, 12, 0, 0)

@@ -14,6 +14,8 @@ import train
 from conftest import make_images, refusal
 from helpers import rows
 
+OLD = "path,label,probability\nold.png,cat,0.9\n"
+
 
 @pytest.fixture
 def command(tiny_clip):
@@ -65,7 +67,7 @@ def test_only_a_batch_is_read_ahead(tiny_clip, tmp_path, monkeypatch):
 
 def test_bad_input_is_refused_before_the_model_loads_and_keeps_the_old_csv(command, tmp_path, monkeypatch):
     monkeypatch.delattr("backbones.load")
-    (out := tmp_path / "labels.csv").write_text("old")
+    (out := tmp_path / "labels.csv").write_text(OLD)
     folder = make_images(tmp_path, {"red": 1, "empty": 0})
     for more, message in [
         ([folder / "empty"], "found no images"),
@@ -77,7 +79,7 @@ def test_bad_input_is_refused_before_the_model_loads_and_keeps_the_old_csv(comma
         ([folder, "--out", folder], "not a plain file"),
     ]:
         assert message in refusal(predict.main, ["--out", out, *command, *more])
-    assert out.read_text() == "old"
+    assert out.read_text() == OLD
 
 
 @pytest.mark.parametrize("method", ["lora", "probe"])
@@ -113,11 +115,37 @@ def test_one_string_is_no_list_of_classes(tiny_clip):
 
 def test_a_run_that_labels_nothing_keeps_the_old_csv(tiny_clip, tmp_path, capsys):
     (tmp_path / "a.png").write_text("no image")
-    (out := tmp_path / "labels.csv").write_text("old")
+    (out := tmp_path / "labels.csv").write_text(OLD)
     command = ["--model", tiny_clip, "--classes", "a", "b", "--out", out, "--images"]
     assert "no image could be read" in refusal(predict.main, [*command, tmp_path])
     assert (
         refusal(predict.main, [*command, ""]) == "2"
         and "--images: cannot be empty" in capsys.readouterr().err
     )
-    assert out.read_text() == "old"
+    assert out.read_text() == OLD
+
+
+@pytest.mark.parametrize(
+    "content, replaced",
+    [
+        ("", True),
+        (OLD, True),
+        ("\ufeffpath;label;probability\r\n", True),
+        ("path,label,probability,checked\n", False),
+    ],
+)
+def test_out_replaces_only_our_own_labels(command, tmp_path, content, replaced):
+    (out := tmp_path / "labels.csv").write_text(content)
+    arguments = [*command, str(make_images(tmp_path / "in", {".": 1})), "--out", str(out)]
+    if replaced:
+        predict.main(arguments)
+    else:
+        assert "name a new file" in refusal(predict.main, arguments)
+    assert ("0.png" in out.read_text()) == replaced
+
+
+def test_a_wildcard_is_expanded_unless_a_file_has_that_name(tmp_path):
+    make_images(tmp_path, {".": 2})
+    assert predict.find_images([tmp_path / "[01].png"]) == [tmp_path / "0.png", tmp_path / "1.png"]
+    (tmp_path / "[01].png").touch()
+    assert predict.find_images([tmp_path / "[01].png"]) == [tmp_path / "[01].png"]

@@ -66,4 +66,20 @@ def test_cross_validation_does_not_see_the_held_labels():
 def test_the_radius_passes_over_copies():
     angles = torch.tensor([0, 0, 0.1, 0.5, 0.5])
     x = torch.stack([angles.cos(), angles.sin()], 1)[:, None]
-    assert probe.familiar_radius(x, torch.tensor([0, 0, 2, 3, 3])) == pytest.approx(1 - math.cos(0.4))
+    assert probe.familiar_radius(x, torch.tensor([0, 0, 2, 3, 3]), torch.zeros(5)) == pytest.approx(
+        1 - math.cos(0.4)
+    )
+
+
+@pytest.mark.parametrize("groups", [[0, 0, 0, 0], [0, 0, 2, 2]])
+def test_a_fixed_cameras_photos_leave_the_radius_small(groups):
+    angles = torch.tensor([0, 0.01, 0.02, 0.03] if groups[2] == 0 else [0, 0.03, 1, 1.03])
+    x, labels = torch.stack([angles.cos(), angles.sin()], 1)[:, None], torch.tensor([0, 0, 1, 1])
+    assert probe.familiar_radius(x, torch.tensor(groups), labels) == pytest.approx(
+        2 * (1 - math.cos(0.03)), rel=0.01
+    )
+
+
+def test_one_photo_stored_twice_has_the_radius_of_one_photo():
+    x = torch.eye(2)[[0, 0, 1, 1], None]
+    assert probe.familiar_radius(x, torch.tensor([0, 0, 2, 2]), torch.tensor([0, 0, 1, 1])) == 1

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if args.what == "flops":
                 step.flops(models, args.batch_size)
             if args.what == "operators":
-                step.count_operators(models[0])
+                step.count_operators(models[0], args.batch_size)
             if args.what == "gpu":
                 first_run.default_command(models[0], device)
                 first_run.attention(device, args.batch_size)

@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import backbones
@@ -88,14 +89,17 @@ def count(work: Any) -> float:
 
 
 class Operators(TorchDispatchMode):
-    """Counts the operators that a device would run. Views cost it nothing."""
+    """Counts the operators that a device would run, and the bytes that they move. Views are free."""
 
-    total = casts = 0
+    total = casts = moved = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.total += not op.is_view and op is not torch.ops.aten._unsafe_view.default
-        self.casts += op is torch.ops.aten._to_copy.default
-        return op(*args, **kwargs or {})
+        out = op(*args, **kwargs or {})
+        if not op.is_view and op is not torch.ops.aten._unsafe_view.default:
+            self.total += 1
+            self.casts += op is torch.ops.aten._to_copy.default
+            self.moved += sum(x.nbytes for x in tree_leaves((args, out)) if isinstance(x, Tensor))
+        return out
 
 
 def operators(case: Case, fast: bool) -> Operators:
@@ -124,17 +128,21 @@ def flops(models: list[str], batch_size: int) -> None:
     answer(table(["", "With L_VtT", "Its floor", "Without", "Its floor"], rows))
 
 
-def count_operators(name: str) -> None:
+def count_operators(name: str, batch_size: int) -> None:
+    """The bytes grow evenly with the batch, so batches of 2 and 3 give those of any other."""
     with TemporaryDirectory() as folder:
         path = write_random(name, Path(folder), depth=1)
-        case = Case(path, torch.device("cpu"), repeat=12, batch_size=1, precision="bfloat16")
-    found = {"plain layers": operators(case, fast=False), "as a run has them": operators(case, fast=True)}
+        cases = [Case(path, torch.device("cpu"), 12, batch_size=x, precision="bfloat16") for x in (2, 3)]
     inputs, dy = scan.draw((1, 24, 8, 4), torch.device("cpu"))
     with Operators() as loop:  # which on a GPU is a few kernels
         scan.passes(ssm_scan.scan_loop, inputs, dy, times=2)
-    rows = [[layers, x.total - loop.total, x.casts] for layers, x in found.items()]
-    answer(f"\nA step with L_VtT in bfloat16, {name}'s shape, without its two scans")
-    answer(table(["", "Operators", "Of those, casts"], rows))
+    rows = []
+    for layers, fast in (("plain layers", False), ("as a run has them", True)):
+        two, three = (operators(case, fast) for case in cases)
+        moved = two.moved + (batch_size - 2) * (three.moved - two.moved)
+        rows.append([layers, two.total - loop.total, two.casts, f"{moved / 1e9:.1f}"])
+    answer(f"\nA step with L_VtT in bfloat16, {name}'s shape, batch {batch_size}")
+    answer(table(["", "Operators", "Of those, casts", "GB read and written"], rows))
 
 
 def check(case: Case, compile: bool) -> None:

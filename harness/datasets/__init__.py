@@ -1,12 +1,11 @@
 """From `--data` to classes, their images and the words for them."""
 
-import hashlib
-import json
 import random
 import re
 import unicodedata
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 import episodes
 from episodes import SUFFIXES, entries, read_folders
-from harness.datasets import folders, layouts
+from harness.datasets import copies, folders, images, layouts
 from harness.datasets.layouts import Benchmark
 from harness.datasets.meta_dataset import MEMBERS
 from harness.datasets.tables import read_class_list, read_names
@@ -64,42 +63,26 @@ def fetch_isic(folder: Path) -> None:
     fetch_archives(ISIC_URL, ISIC_ZIPS, folder)
 
 
+# fmt: off
 BENCHMARKS = {
-    "eurosat": Benchmark(
-        layouts.eurosat,
-        "class folders such as AnnualCrop",
-        "EuroSAT_RGB.zip from https://zenodo.org/records/7711810",
-        10,
-        fetch_eurosat,
-        layouts.EUROSAT,
-    ),
-    "cropdisease": Benchmark(
-        layouts.cropdisease,
-        "class folders such as Apple___healthy",
-        "https://www.kaggle.com/datasets/saroz014/plant-disease (it needs a login)",
-        38,
-    ),
-    "isic": Benchmark(
-        layouts.isic,
-        " or ".join(layouts.ISIC_LABELS[:2]),
-        "the 2018 task 3 training images and ground truth from https://challenge.isic-archive.com/data",
-        7,
-        fetch_isic,
-        layouts.ISIC,
-    ),
-    "chestx": Benchmark(
-        layouts.chestx,
-        " or ".join(layouts.CHESTX_LABELS[:2]),
-        "the images and the CSV from https://nihcc.app.box.com/v/ChestXray-NIHCC",
-        7,
-    ),
+    "eurosat": Benchmark(layouts.eurosat, "class folders such as AnnualCrop",
+                         "EuroSAT_RGB.zip from https://zenodo.org/records/7711810", 10,
+                         fetch_eurosat, layouts.EUROSAT),
+    "cropdisease": Benchmark(layouts.cropdisease, "class folders such as Apple___healthy",
+                             "https://www.kaggle.com/datasets/saroz014/plant-disease (it needs a login)", 38),
+    "isic": Benchmark(partial(layouts.by_table, "isic"), "a table like " + layouts.ISIC_LABELS[0],
+                      "the 2018 task 3 training images and ground truth from "
+                      "https://challenge.isic-archive.com/data", 7, fetch_isic, layouts.ISIC),
+    "chestx": Benchmark(partial(layouts.by_table, "chestx"), "a table like " + layouts.CHESTX_LABELS[0],
+                        "the images and the CSV from https://nihcc.app.box.com/v/ChestXray-NIHCC", 7),
 }
+# fmt: on
 NAMES = [*BENCHMARKS, *MEMBERS, "demo"]
 
 
 @dataclass(frozen=True)
 class Dataset(episodes.Dataset):
-    """With what a command needs: drawing from it, checking it and describing it."""
+    """With what a command needs: drawing from it, and episodes without copies."""
 
     benchmark: str | None = field(default=None, compare=False)
 
@@ -107,8 +90,14 @@ class Dataset(episodes.Dataset):
     def size(self) -> int:
         return sum(map(len, self.classes.values()))
 
-    def check_prompts(self, template: str, tokenize: Callable[[list[str]], Tensor]) -> None:
-        check_prompts(dict(zip(self.classes, self.prompts(template, self.classes), strict=True)), tokenize)
+    @cached_property
+    def thumbnail(self) -> Callable[[str], Tensor]:
+        return lru_cache(20_000)(lambda path: copies.thumbnail(images.load(self.root / path, 96)))
+
+    def episode(self, ways: int, shots: int, queries: int, seed: int, index: int) -> episodes.Episode:
+        drawn = super().episode(ways, shots, queries, seed, index)
+        has_protocol = self.benchmark or self.root == DEMO
+        return drawn if has_protocol else copies.screened(drawn, self.classes, self.thumbnail)
 
     def labelled(self) -> tuple[list[Path], list[int]]:
         """Every image, and the index of its class."""
@@ -143,13 +132,6 @@ class Dataset(episodes.Dataset):
         usable = self.only(kept)
         say(f"data: {usable.size:,} images of {len(kept)} classes in {self.root}")
         return usable
-
-    def fingerprint(self) -> str:
-        """A hash of the listing, from which the episodes follow."""
-        return hashlib.sha256(json.dumps(self.classes).encode()).hexdigest()
-
-    def describe(self) -> dict[str, Any]:
-        return {"benchmark": self.benchmark, "classes": len(self.classes), "images": self.size}
 
 
 def check_prompts(prompts: dict[str, str], tokenize: Callable[[list[str]], Tensor]) -> None:
@@ -205,22 +187,43 @@ def read_benchmark(name: str, folder: Path) -> layouts.Classes:
     return classes
 
 
+def overruled(root: Path, classes: layouts.Classes) -> list[str]:
+    """The top folders of a table's images, unless they are numbered parts or the table's own classes."""
+    tops = {(x.partition("/")[0], name) for name, paths in classes.items() for x in paths if "/" in x}
+    names = sorted({top for top, _ in tops}) or [x for x, paths in read_folders(root).items() if paths]
+    agree = len(tops) == len(names) == len({name for _, name in tops})
+    return [] if agree or len({tuple(folders.words(x.lower())) for x in names}) < 2 else names
+
+
+def find_root(data: str, data_root: str) -> tuple[Path, str | None]:
+    """The set's folder, and its name if it is a benchmark."""
+    # A folder here that is called `dtd` is just a folder, unless here is --data-root.
+    benchmark = data if data in MEMBERS and Path(data_root).resolve() == Path.cwd() else identify(data)
+    root = Path(data_root, data) if data == benchmark else Path(data)
+    here = data in (*BENCHMARKS, "demo") and Path(data).is_dir() and any(read_folders(Path(data)).values())
+    if here and root.resolve() != Path(data).resolve():
+        raise ValueError(f"--data {data} may be the folder here: pass ./{data}, or rename it to get {root}")
+    return DEMO if data == "demo" and not here else root, benchmark
+
+
 def load(
     data: str, data_root: str = "data", names: str | None = None, class_list: str | None = None
 ) -> Dataset:
-    # A folder here that is called `dtd` is just a folder, unless here is --data-root.
-    benchmark = data if data in MEMBERS and Path(data_root).resolve() == Path.cwd() else identify(data)
-    if data == benchmark and Path(data).is_dir() and Path(data_root).resolve() != Path.cwd():
-        say(f"--data {data} is the set in {Path(data_root, data)}; for the folder here, pass ./{data}")
-    bundled = data == "demo" and not (Path(data).is_dir() and any(read_folders(Path(data)).values()))
-    root = DEMO if bundled else Path(data_root, data) if data == benchmark else Path(data)
+    root, benchmark = find_root(data, data_root)
     classes = read_benchmark(benchmark, root) if benchmark else read_folders(root)
+    if benchmark in layouts.TABLES and data != benchmark and (tops := overruled(root, classes)):
+        if not class_list:
+            raise ValueError(
+                f"both {layouts.table_of(benchmark, root)} and the folders {', '.join(tops[:5])} may be "
+                f"meant. Add --class-list FILE, and list in it the folders, or else {', '.join(classes)}"
+            )
+        if read_class_list(Path(class_list), [*classes, *tops]) <= set(tops):
+            benchmark, classes = None, read_folders(root)
     if not classes:
-        raise ValueError(
-            f"{root} has no class folders: put each class's images in a subfolder named after it"
-        )
+        raise ValueError(f"{root} has no class folders: put each class's images in a subfolder")
+    classes = folders.without_masks(root, classes)
+    classes = classes if class_list or benchmark in layouts.TABLES else folders.without_splits(root, classes)
     if not benchmark:
-        classes = classes if class_list else folders.without_splits(root, classes)
         folders.note_other_files(root)
     for name, paths in classes.items():
         if re.search(r"[\ud800-\udfff]", name):  # how Python spells bytes that it could not decode
@@ -231,12 +234,12 @@ def load(
     given = (known.names if known else {}) | (read_names(Path(names), list(classes)) if names else {})
     words = {name: given.get(name) or readable(known.words(name) if known else name) for name in classes}
     dataset = Dataset(root, classes, words, benchmark)
-    dataset = dataset.only(read_class_list(Path(class_list), list(classes))) if class_list else dataset
-    if not benchmark:
-        folders.note_codes([name for name, paths in dataset.classes.items() if paths and name not in given])
-    return dataset
+    return dataset.only(read_class_list(Path(class_list), list(classes))) if class_list else dataset
 
 
 def named_by(config: Any) -> Dataset:
     dataset = load(config.data, config.data_root, config.names, config.class_list)
+    shown = dataset.prompts(config.template, [name for name, paths in dataset.classes.items() if paths])
+    more = f" and {len(shown) - 10:,} more" * (len(shown) > 10)
+    say(f"prompts (--names FILE changes the words): {', '.join(map(repr, shown[:10]))}{more}")
     return dataset.draw(config.per_class, config.seed) if config.per_class else dataset

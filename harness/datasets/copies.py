@@ -1,7 +1,9 @@
 """Finding copies of an image: resized, saved again, mirrored, turned, or in other brightness or contrast."""
 
-from collections.abc import Iterable, Sequence
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -11,13 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from episodes import Episode
-from harness.datasets import Dataset, images
-from plumbing.console import say
 
 OVERALL = 0.2  # how far two copies' coarse thumbnails may differ, as a share of the contrast
 ANYWHERE = 20  # and any one pixel's brightness, of 255: photos from a fixed camera differ only locally
 CANDIDATES = 4  # the most similar images that are looked at closely
-LOOKED_AT = 500  # images of a run's first episodes
 
 
 def thumbnail(image: Image.Image) -> Tensor:
@@ -31,10 +30,11 @@ def coarse(x: Tensor) -> Tensor:
     return brightness - brightness.mean() + x.mean(1, keepdim=True)
 
 
-def pattern(x: Tensor) -> Tensor:
-    """A unit vector that brightness and contrast do not change."""
-    brightness = coarse(x.float())[0]
-    return F.normalize(brightness - brightness.mean(), dim=0)
+def patterns(thumbnails: Sequence[Tensor]) -> Tensor:
+    """(n, 8, 144): for each turn, a unit vector that brightness and contrast do not change."""
+    brightness = torch.stack([coarse(x.float())[0] for x in thumbnails])
+    square = F.normalize(brightness - brightness.mean(1, keepdim=True)).view(-1, 12, 12)
+    return torch.stack(turns(square), 1).flatten(2)
 
 
 def turns(x: Tensor) -> list[Tensor]:
@@ -63,42 +63,46 @@ def is_copy(x: Tensor, y: Tensor) -> bool:
     return bool(gain < 3 and same_detail) and alike(strong, matched)
 
 
-def first_copies(thumbnails: Sequence[Tensor], among: Sequence[Tensor], earlier: bool = False) -> list[int]:
-    """For each thumbnail, the index of a copy in `among`, or -1. With `earlier`, a lower one than its own."""
-    if not among:
-        return [-1] * len(thumbnails)
-    patterns, found = torch.stack(list(map(pattern, among))), []
-    same_bytes = {x.numpy().tobytes(): j for j, x in reversed(list(enumerate(among)))}  # as of a flat colour
-    for i, image in enumerate(thumbnails):
-        turned, count = turns(image), i if earlier else len(among)
-        similarity, turn = (torch.stack(list(map(pattern, turned))) @ patterns[:count].T).max(0)
-        closest = [j for j in similarity.topk(min(CANDIDATES, count)).indices.tolist() if similarity[j] > 0.9]
-        same = same_bytes.get(image.numpy().tobytes(), count)
-        copies = (j for j in closest if is_copy(turned[turn[j]], among[j]))
-        found.append(same if same < count else next(copies, -1))
-    return found
+def closest(ours: Tensor, theirs: Tensor, earlier: bool = False) -> list[list[tuple[float, int, int]]]:
+    """For each of our patterns, the most similar: (similarity, index, turn). With `earlier`, lower ones."""
+    similarity, turn = (ours @ theirs[:, 0].T).max(1)
+    values, index = (similarity.tril(-1) if earlier else similarity).topk(min(CANDIDATES, len(theirs)))
+    rows = zip(values.tolist(), index.tolist(), turn.gather(1, index).tolist(), strict=True)
+    return [[one for one in zip(*row, strict=True) if one[0] > 0.9] for row in rows]
 
 
-def groups(thumbnails: Sequence[Tensor]) -> Tensor:
-    """A number for each image, which its copies share: the index of the first of them."""
-    first = first_copies(thumbnails, thumbnails, earlier=True)
-    for i, earlier in enumerate(first):
-        first[i] = i if earlier < 0 else first[earlier]
-    return torch.tensor(first)
+def first_copy(image: Tensor, among: Sequence[Tensor], close: Iterable[tuple[float, int, int]]) -> int:
+    best = sorted(close, reverse=True)[:CANDIDATES]
+    return next((j for _, j, turn in best if is_copy(turns(image)[turn], among[j])), -1)
 
 
-def note_in_episodes(dataset: Dataset, drawn: Iterable[Episode]) -> None:
-    thumbnails, seen = dict[str, Tensor](), []
-    for episode in islice(drawn, LOOKED_AT):
-        if len(thumbnails) >= LOOKED_AT:
-            break
-        seen.append(episode)
-        for path in islice((x for x in episode.support + episode.query if x not in thumbnails), LOOKED_AT):
-            with suppress(ValueError):  # a broken image stops the episode that needs it
-                thumbnails[path] = thumbnail(images.load(dataset.root / path, 96))
-    group = dict(zip(thumbnails, groups(list(thumbnails.values())).tolist(), strict=True))
-    for episode in seen:
-        shown = {group[path]: path for path in episode.support if path in group}
-        if query := next((path for path in episode.query if group.get(path) in shown), None):
-            pair = f"the query {query} looks like a copy of its episode's support image {shown[group[query]]}"
-            return say(f"warning: {pair}. Copies inflate the accuracy: keep one of each")
+def are_copies(thumbnails: Sequence[Tensor], among: Sequence[Tensor]) -> list[bool]:
+    if not thumbnails or not among:
+        return [False] * len(thumbnails)
+    same, theirs = {x.numpy().tobytes() for x in among}, patterns(among)  # a flat colour has no pattern
+    close = [row for part in patterns(thumbnails).split(256) for row in closest(part, theirs)]
+    pairs = zip(thumbnails, close, strict=True)
+    return [x.numpy().tobytes() in same or first_copy(x, among, row) >= 0 for x, row in pairs]
+
+
+def screened(drawn: Episode, classes: Mapping[str, list[str]], small: Callable[[str], Tensor]) -> Episode:
+    """Each query that is a copy of a support image gives way to another image of its class."""
+
+    def distinct(paths: list[str], shown: list[str]) -> list[str]:
+        with suppress(ValueError):  # a broken image stops the episode that needs it
+            found = are_copies(list(map(small, paths)), list(map(small, shown)))
+            return [path for path, is_one in zip(paths, found, strict=True) if not is_one]
+        return paths
+
+    shots, queries = (len(paths) // len(drawn.classes) for paths in (drawn.support, drawn.query))
+    query = []
+    for label, name in enumerate(drawn.classes):
+        shown, asked = drawn.support[label * shots :][:shots], drawn.query[label * queries :][:queries]
+        if len(kept := distinct(asked, shown)) < queries:
+            rest = [x for x in classes[name] if x not in shown + asked]
+            random.Random(drawn.seed).shuffle(rest)
+            kept += islice((x for x in rest if distinct([x], shown)), queries - len(kept))
+        if len(kept) < queries:
+            raise ValueError(f"too many of {name}'s images are copies of one another: lower --queries")
+        query += kept
+    return replace(drawn, query=query)

@@ -1,63 +1,97 @@
-"""Plain class folders that may not be what they seem. What is sure is refused, and the rest gets a note."""
+"""The checks that every set passes, named or not: its classes are classes, and its images are photos."""
 
+import os
 import re
-from collections import Counter
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain, combinations, islice
 from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 from episodes import SUFFIXES, list_files
 from harness.datasets.layouts import Classes
 from plumbing.console import say
 
 SPLIT = re.compile(r"train(ing)?|val(id|idation)?|test(ing)?")
-FILLERS = {"set", "data", "dataset", "image", "images", "img", "imgs", "class", "label", "category"}
 NO_PICTURES = (".txt", ".csv", ".json", ".xml", ".yaml", ".md", ".ini", ".db")
 
 
 def words(name: str) -> list[str]:
-    """In lower case, without numbers, and without words that say nothing of the contents."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    return [word for word in re.findall(r"[^\W\d_]+", spaced) if word not in FILLERS]
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def split_stem(name: str) -> tuple[str, ...] | None:
-    """What stands beside the word for a split, such as "seg" in seg_train. None if there is no such word."""
-    rest = tuple(word for word in words(name) if not SPLIT.fullmatch(word))
-    return rest if len(rest) < len(words(name)) else None
+def inner_folders(name: str, paths: list[str]) -> set[str]:
+    """The folders that divide a class's images, or else the one that holds them all."""
+    found = [x.split("/") for x in {path.rpartition("/")[0] for path in paths} if name in x.split("/")]
+    start = len(os.path.commonprefix(found)) if len(found) > 1 else -1
+    return {part for parts in found for part in parts[start:]} - {name}
 
 
 def without_splits(root: Path, classes: Classes) -> Classes:
-    inner = {name: {path.split("/")[-2] for path in paths} - {name} for name, paths in classes.items()}
-    nested = {name: folders for name, folders in inner.items() if len(folders) > 1}
-    remedy = "If they are classes after all, name all classes in a --class-list file"
-
-    named = [name for name in classes if SPLIT.fullmatch(name.lower())]
-    alone = not any(paths for name, paths in classes.items() if name not in named)
-    splits = named if len(named) > 1 or alone else []
-    for stem in set(map(split_stem, nested)) - {None}:  # seg_train and seg_test, but not train_station
-        alike = [name for name in classes if split_stem(name) == stem]
-        if len({word for name in alike for word in words(name) if SPLIT.fullmatch(word)}) > 1:
-            splits = splits or alike
-    if splits:
-        listed = ", ".join(splits)
-        raise ValueError(f"{root} holds splits ({listed}), not classes: pass one of them as --data. {remedy}")
-
-    for name in [name for name, folders in nested.items() if len(folders & classes.keys()) > 1]:
-        if split_stem(name) == ():
-            say(f"left out: {name}, a split with class folders of its own, which --val can take. {remedy}")
-            classes = {other: paths for other, paths in classes.items() if other != name}
-        else:
-            say(f"warning: {name} is read as a class, but holds class folders: is it a copy of the data?")
-    counts = Counter(folder for folders in nested.values() for folder in folders)
-    if shared := [name for name, folders in nested.items() if all(counts[x] > 1 for x in folders)]:
-        listed = ", ".join(shared[:5])
-        say(f"note: {listed} have the same subfolders. If they are splits, not classes, pass one as --data")
+    """Top folders that may as well be splits are refused. A sure split beside the classes is left out."""
+    inner = {name: found for name, paths in classes.items() if (found := inner_folders(name, paths))}
+    doubtful = {name for name in inner if len(inner[name] & classes.keys()) > 1}
+    if sure := sorted(name for name in doubtful if SPLIT.fullmatch(name.lower())):
+        say(f"left out: {', '.join(sure)}, with class folders of its own, which --val can take")
+        return without_splits(root, {name: paths for name, paths in classes.items() if name not in sure})
+    for (a, ours), (b, theirs) in combinations(inner.items(), 2):
+        if len(ours | theirs) > 1 and 2 * len(ours & theirs) > min(len(ours), len(theirs)):
+            doubtful |= {a, b}
+    # Where no folders are shared, only names show splits: seg_train beside seg_test, or a divided train.
+    named = [(name, x, set(words(name)) - {x}) for name in classes for x in words(name) if SPLIT.fullmatch(x)]
+    doubtful |= {a for a, x, rest in named for _, y, theirs in named if x != y and rest == theirs}
+    doubtful |= {name for name in inner if SPLIT.fullmatch(name.lower()) and len(inner[name]) > 1}
+    if doubtful:
+        raise ValueError(
+            f"{', '.join(sorted(doubtful)[:5])} in {root} may be splits or classes. Pass one split, as in "
+            f"--data {shlex.quote(str(root / max(doubtful)))}, or list the classes in a --class-list FILE"
+        )
     return classes
 
 
-def note_codes(names: list[str]) -> None:
-    """Such as 7, class_2 and n01440764."""
-    if codes := [name for name in names if not any(len(x.encode()) > 1 for x in words(name))]:
-        say(f"note: {', '.join(codes[:3])} mean nothing to the text encoder: give them words with --names")
+def is_flat(file: Path) -> bool:
+    """A few values fill it, as they fill a mask."""
+    try:
+        with Image.open(file) as image:
+            pixels = np.asarray(image.resize((32, 32), Image.Resampling.NEAREST)).reshape(1024, -1)
+    except Exception:  # the episode that needs it says why
+        return False
+    return bool(np.sort(np.unique(pixels, axis=0, return_counts=True)[1])[-8:].sum() > 0.9 * 1024)
+
+
+def masks_among(root: Path, paths: list[str]) -> Iterator[str]:
+    """A mask is flat, and is named like a photo of its class but for one word: 7_mask.png, masks/7.png."""
+    shapes = set(re.sub(r"\d+", "", "\0".join(paths).lower()).split("\0"))
+    counts = Counter(word for shape in shapes for word in set(words(shape)))
+    markers = [word for word, count in counts.most_common(20) if count < len(shapes)]
+
+    def keys(path: str, word: str = "") -> list[str]:
+        stem = path.rpartition("/")[2].rpartition(".")[0].lower()
+        stem = re.sub(rf"[\W_]*{word}([\W_]*\d+$)?[\W_]*", "", stem) if word else stem
+        return list(filter(None, [stem, "/".join(re.findall(r"\d+", path))]))
+
+    index = defaultdict(list)
+    for path in paths if markers else []:
+        for key in keys(path):
+            index[key].append(path)
+
+    def photo(path: str, word: str) -> str | None:
+        return next((x for key in keys(path, word) for x in index[key] if word not in words(x.lower())), None)
+
+    for word in markers:
+        marked = (x for x in paths if word in x.lower() and word in words(x.lower()))
+        first = {x: partner for x in islice(marked, 5) if (partner := photo(x, word))}
+        if any(is_flat(root / x) and not is_flat(root / partner) for x, partner in first.items()):
+            yield from (x for x in chain(first, marked) if photo(x, word) and is_flat(root / x))
+
+
+def without_masks(root: Path, classes: Classes) -> Classes:
+    if masks := {path for paths in classes.values() for path in masks_among(root, paths)}:
+        say(f"left out: {len(masks):,} mask(s) of other images, such as {root / min(masks)}")
+    return {name: [x for x in paths if x not in masks] for name, paths in classes.items()}
 
 
 def note_other_files(folder: Path) -> None:

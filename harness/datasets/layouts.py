@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from episodes import entries, list_images, read_folders
-from harness.datasets.tables import read_columns
+from harness.datasets.tables import find_tables, read_columns
 from plumbing.console import say
 
 Classes = dict[str, list[str]]
@@ -37,17 +37,14 @@ ISIC = {
     "VASC": "Vascular Lesion",
 }
 CHESTX = ["Atelectasis", "Cardiomegaly", "Effusion", "Infiltration", "Mass", "Nodule", "Pneumothorax"]
-CHESTX_OTHERS = [
-    *("No Finding", "Consolidation", "Edema", "Emphysema", "Fibrosis", "Hernia", "Pleural_Thickening"),
-    "Pneumonia",
-]
-# Label files, the preferred one first.
+CHESTX_OTHERS = ["No Finding", "Consolidation", "Edema", "Emphysema", "Fibrosis", "Hernia", "Pneumonia"]
+CHESTX_OTHERS += ["Pleural_Thickening"]
+# Of several label tables, the first of these names is taken.
 ISIC_LABELS = ["ISIC2018_Task3_Training_GroundTruth.csv", "HAM10000_metadata.csv", "HAM10000_metadata"]
 CHESTX_LABELS = ["Data_Entry_2017_v2020.csv", "Data_Entry_2017.csv", "sample_labels.csv"]
+HAM10000, ONE_HOT, FINDINGS = ["image_id", "dx"], ["image", *ISIC], ["Image Index", "Finding Labels"]
 # Siblings of the wanted folder that repeat its class names.
-SKIPPED = re.compile(
-    r"allbands|_ms$|grayscale|segment(ed|ations)|^test|^val|with_augmentation", re.IGNORECASE
-)
+SKIPPED = re.compile(r"(?i)allbands|_ms$|grayscale|segment(ed|ations)|^test|^val|with_augmentation")
 
 
 @dataclass(frozen=True)
@@ -65,12 +62,16 @@ def subfolders(folder: Path) -> list[str]:
     return [entry.name for entry in entries(folder) if entry.is_dir()]
 
 
-def walk(root: Path) -> Iterator[Path]:
-    """`root` and the folders up to four levels down, the shallowest first."""
-    level = [root]
-    for _ in range(5):
-        yield from level
+def has_images(folder: Path) -> bool:
+    return any(list_images(folder))
+
+
+def walk(root: Path, levels: int = 5) -> Iterator[Path]:
+    """`root` and the folders below it, the shallowest first."""
+    yield from (level := [root])
+    for _ in range(levels - 1):
         level = [folder / name for folder in level for name in subfolders(folder) if not SKIPPED.search(name)]
+        yield from level
 
 
 def below(root: Path, folder: Path) -> str:
@@ -81,12 +82,11 @@ def below(root: Path, folder: Path) -> str:
 def class_folders(root: Path, is_class: Callable[[str], object]) -> Classes:
     """The classes of the shallowest folder that holds several."""
     for folder in walk(root):
-        if len(list(filter(is_class, subfolders(folder)))) > 1:
+        if sum(has_images(folder / name) for name in filter(is_class, subfolders(folder))) > 1:
             prefix = below(root, folder)
             say(f"class folders: {folder}")
-            return {
-                c: [prefix + p for p in paths] for c, paths in read_folders(folder).items() if is_class(c)
-            }
+            found = read_folders(folder).items()
+            return {name: [prefix + x for x in paths] for name, paths in found if is_class(name)}
     return {}
 
 
@@ -124,13 +124,13 @@ def cropdisease(root: Path) -> Classes:
 
 
 def isic_rows(file: Path) -> Iterator[tuple[str, str]]:
-    if file.name.startswith("HAM10000"):
-        for line, (image, code) in read_columns(file, ["image_id", "dx"]):
+    if file in find_tables([file.parent], HAM10000):
+        for line, (image, code) in read_columns(file, HAM10000):
             if code.upper() not in ISIC:
                 raise ValueError(f"{file}, line {line}: the diagnosis {code!r} is none of {', '.join(ISIC)}")
             yield image, code.upper()
         return
-    for line, (image, *cells) in read_columns(file, ["image", *ISIC]):
+    for line, (image, *cells) in read_columns(file, ONE_HOT):
         try:
             marks = [float(cell.replace(",", ".")) for cell in cells]
         except ValueError:
@@ -142,14 +142,9 @@ def isic_rows(file: Path) -> Iterator[tuple[str, str]]:
         yield image, list(ISIC)[marks.index(1)]
 
 
-def isic(root: Path) -> Classes:
-    file = label_file(root, ISIC_LABELS)
-    return match_images(root, file, ISIC, isic_rows(file)) if file else {}
-
-
 def chestx_rows(file: Path) -> Iterator[tuple[str, str]]:
     known = {name.lower(): name for name in CHESTX + CHESTX_OTHERS}
-    for line, (image, cell) in read_columns(file, ["Image Index", "Finding Labels"]):
+    for line, (image, cell) in read_columns(file, FINDINGS):
         findings = [known.get(" ".join(finding.lower().split()), "") for finding in cell.split("|")]
         if not all(findings):
             raise ValueError(f"{file}, line {line}: {cell!r} is not a list of ChestX-ray14's findings")
@@ -157,18 +152,30 @@ def chestx_rows(file: Path) -> Iterator[tuple[str, str]]:
             yield image, findings[0]
 
 
-def chestx(root: Path) -> Classes:
-    file = label_file(root, CHESTX_LABELS)
-    return match_images(root, file, CHESTX, chestx_rows(file)) if file else {}
+TABLES = {  # the headers, the usual names, the classes and the reader of each set that a table labels
+    "isic": ([ONE_HOT, HAM10000], ISIC_LABELS, ISIC, isic_rows),
+    "chestx": ([FINDINGS], CHESTX_LABELS, CHESTX, chestx_rows),
+}
+
+
+def table_of(name: str, root: Path) -> Path | None:
+    headers, usual, *_ = TABLES[name]
+    found = [file for columns in headers for file in find_tables(walk(root), columns)]
+    known = [file for name in usual for file in found if file.name == name]
+    if not known and len({file.read_bytes() for file in found}) > 1:
+        raise ValueError(f"{found[0]} and {found[-1]} are both label tables: move all but one away")
+    return next(iter(known + found), None) or label_file(root, usual)  # whose reader says what it lacks
+
+
+def by_table(name: str, root: Path) -> Classes:
+    *_, classes, rows = TABLES[name]
+    return match_images(root, file, classes, rows(file)) if (file := table_of(name, root)) else {}
 
 
 def recognise(folder: Path) -> str | None:
     """The benchmark set that `folder` itself is, if any, so that a path gives what the set's name would."""
-    if any(
-        (folder / sub / file).is_file() for sub in ("", Path(ISIC_LABELS[0]).stem) for file in ISIC_LABELS
-    ):
-        return "isic"
-    if any((folder / file).is_file() for file in CHESTX_LABELS):
-        return "chestx"
+    for name, (headers, *_) in TABLES.items():
+        if any(any(find_tables(walk(folder, 2), columns)) for columns in headers):
+            return name
     tops = (folder / top for top in ("", "2750", "EuroSAT_RGB", "EuroSAT"))
     return "eurosat" if any(top.is_dir() and subfolders(top) == list(EUROSAT) for top in tops) else None

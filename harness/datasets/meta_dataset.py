@@ -9,6 +9,7 @@ from typing import Any
 
 from clip import read_json
 from episodes import entries, list_images, read_folders
+from harness.datasets import layouts
 from harness.datasets.images import read_array
 from harness.datasets.layouts import Benchmark, Classes, below, class_folders, label_file, subfolders, walk
 from plumbing.console import say
@@ -29,7 +30,7 @@ SIGNS = [
 
 
 def named_folder(root: Path, name: str) -> Path | None:
-    return next((folder for folder in walk(root) if folder.name == name), None)
+    return next((folder for folder in walk(root) if folder.name == name and layouts.has_images(folder)), None)
 
 
 def omniglot(root: Path) -> Classes:
@@ -39,7 +40,7 @@ def omniglot(root: Path) -> Classes:
         ]
         for folder in walk(root)
         for name in subfolders(folder)
-        if re.fullmatch(r"character\d+", name)
+        if re.fullmatch(r"character\d+", name) and layouts.has_images(folder / name)
     }
 
 
@@ -169,7 +170,8 @@ MEMBERS = {
                      "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz", 200,
                      words=lambda name: name[4:]),
     "quickdraw": Benchmark(quickdraw, "a .npy file a class",
-                           "gs://quickdraw_dataset/full/numpy_bitmap", 345),
+                           "gs://quickdraw_dataset/full/numpy_bitmap", 345,
+                           words=lambda name: re.sub(r"^full.*?numpy_bitmap(_|%2F)", "", name)),
     "aircraft": Benchmark(aircraft, "images_box.txt",
                           f"{VGG}/fgvc-aircraft/archives/fgvc-aircraft-2013b.tar.gz", 100),
     "flowers": Benchmark(lambda root: {} if (root / "jpg").is_dir() else read_folders(root),

@@ -2,11 +2,14 @@
 
 import csv
 import io
+import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
+TABLES = (".csv", ".tsv", ".tab", ".txt")
 # Another first line that names no class is more likely a typo than a header.
 HEADING = re.compile(r"(folder|class|label|dir|directory)([ _]?name)?", re.IGNORECASE)
 
@@ -61,6 +64,19 @@ def read_columns(file: Path, columns: list[str]) -> Iterator[tuple[int, list[str
             raise ValueError(f"{file}, line {line}: the column {columns[cells.index('')]} is empty")
         if any(cells) and [cell.lower() for cell in cells] != wanted:  # joined files repeat the header
             yield line, cells
+
+
+def find_tables(folders: Iterable[Path], columns: list[str]) -> Iterator[Path]:
+    """The files in these folders that have a header with these columns, whatever they are called."""
+    wanted = {name.lower() for name in columns}
+    for folder in folders:
+        names = [x for x in os.listdir(folder) if x.lower().endswith(TABLES) or "." not in x]
+        files = sorted(folder / x for x in names if not x.startswith(".") and (folder / x).is_file())
+        for file in files[:50]:  # more are notes on single images
+            with suppress(OSError), file.open(errors="ignore", encoding="utf-8-sig") as stream:
+                lines = stream.read(4096).replace("\0", "").lower().splitlines()
+                if any(wanted <= {x.strip('" ') for x in re.split("[,;\t]", line)} for line in lines):
+                    yield file
 
 
 def read_names(file: Path, classes: list[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clip import CLIP, Attention
+from clip import ACTIVATIONS, CLIP, MLP, Attention
 from lora import LoRA
 
 
@@ -38,8 +38,13 @@ def plain_attention(attn: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return attn.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 
-def joined_linear(layers: list[nn.Linear], kept: dict[Any, Any], x: Tensor) -> Tensor:
-    """The frozen layers' outputs, side by side. Autocast would cast their weights again in every call."""
+def joined_linear(
+    layers: list[nn.Linear], kept: dict[Any, Any], x: Tensor, factors: tuple[float, float] = (1, 1)
+) -> Tensor:
+    """The frozen layers' outputs, side by side. Autocast would cast their weights again in every call.
+
+    `factors` are folded into the weights and into the biases.
+    """
     half = torch.get_autocast_dtype(x.device.type)
     weights: list[Tensor] = [layer.weight for layer in layers]
     biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
@@ -47,7 +52,8 @@ def joined_linear(layers: list[nn.Linear], kept: dict[Any, Any], x: Tensor) -> T
     if state not in kept:
         kept.clear()
         with torch.inference_mode(False):
-            kept[state] = torch.cat(weights).to(half), torch.cat(biases).to(half) if biases else None
+            bias = (factors[1] * torch.cat(biases)).to(half) if biases else None
+            kept[state] = (factors[0] * torch.cat(weights)).to(half), bias
     return F.linear(x, *kept[state])
 
 
@@ -55,6 +61,14 @@ def cast_once_linear(layer: nn.Linear, kept: dict[Any, Any], input: Tensor) -> T
     if not torch.is_autocast_enabled(input.device.type):
         return nn.Linear.forward(layer, input)
     return joined_linear([layer], kept, input)
+
+
+def folded_mlp(mlp: MLP, first: dict[Any, Any], second: dict[Any, Any], x: Tensor) -> Tensor:
+    """QuickGELU is silu(1.702 x) / 1.702. Both factors go into the weights, which saves two large passes."""
+    if not torch.is_autocast_enabled(x.device.type):
+        return MLP.forward(mlp, x)
+    hidden = joined_linear([mlp.fc1], first, x, (1.702, 1.702))
+    return joined_linear([mlp.fc2], second, F.silu(hidden), (1 / 1.702, 1))
 
 
 def joined_qkv(attn: Attention, kept: dict[Any, Any], x: Tensor) -> list[Tensor]:
@@ -70,21 +84,34 @@ def joined_qkv(attn: Attention, kept: dict[Any, Any], x: Tensor) -> list[Tensor]
         B = torch.cat([layer.B for layer in layers]).view(3, *first.B.shape)
         low = first.dropout(rows.expand(3, -1, -1)) @ A.mT  # each of the three has its own mask
         qkv = torch.baddbmm(qkv, low, B.mT, alpha=first.scale)
-    return list(qkv.view(3, *x.shape[:2], attn.heads, -1).transpose(2, 3))
+    # Apart first and transposed afterwards, so that the backward pass joins their gradients in one copy.
+    return [one.transpose(1, 2) for one in qkv.view(3, *x.shape[:2], attn.heads, -1).unbind()]
 
 
 def is_frozen_linear(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear and not any(p.requires_grad for p in layer.parameters())
 
 
-def can_join(attn: Attention) -> bool:
-    """q, k and v are alike and plain: frozen layers, or LoRAs on them, which no outside code watches."""
-    layers: list[Any] = [attn.q, attn.k, attn.v]
-    for part in (part for layer in layers for part in layer.modules()):
+def is_plain(layer: nn.Module) -> bool:
+    """A frozen layer, or a LoRA on one, which no outside code watches."""
+    for part in layer.modules():
         hooks = (part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks)
         plain = type(part) in (LoRA, nn.Dropout) or (is_frozen_linear(part) and part.bias is not None)
         if any(hooks) or not plain or "forward" in vars(part):
             return False
+    return True
+
+
+def can_fold(mlp: MLP) -> bool:
+    frozen = all(is_frozen_linear(layer) and is_plain(layer) for layer in (mlp.fc1, mlp.fc2))
+    return frozen and mlp.activation is ACTIVATIONS["quick_gelu"]
+
+
+def can_join(attn: Attention) -> bool:
+    """q, k and v are plain and alike."""
+    layers: list[Any] = [attn.q, attn.k, attn.v]
+    if not all(map(is_plain, layers)):
+        return False
     return len({(x.A.shape, x.scale, x.dropout.p) if type(x) is LoRA else None for x in layers}) == 1
 
 
@@ -104,6 +131,8 @@ def swap_in_fast_layers(model: CLIP, half: torch.dtype | None, for_cpu: bool = T
                 swap(layer.dropout, "forward", bulk_dropout)
             if half and is_frozen_linear(layer):
                 swap(layer, "forward", cast_once_linear, {})
+            if half and type(layer) is MLP and can_fold(layer):
+                swap(layer, "forward", folded_mlp, {}, {})
             if half and isinstance(layer, Attention):
                 if type(layer).split is Attention.split and can_join(layer):
                     swap(layer, "split", joined_qkv, {})

@@ -1,5 +1,6 @@
 import json
 
+import open_clip
 import pytest
 import torch
 import transformers
@@ -8,6 +9,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import backbones
+import clip
 import episodes
 import predict
 from helpers import RGB, assert_matches_open_clip, edit, make_open_clip
@@ -24,6 +26,8 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
         ("text_cfg", "no_causal_mask", True),
         ("text_cfg", "pool_type", "last"),
         ("text_cfg", "hf_tokenizer_name", "bert-base-uncased"),
+        ("text_cfg", "hf_tokenizer_name", "someone/multilingual-clip"),
+        ("text_cfg", "a_future_switch", True),
         ("text_cfg", "tokenizer_kwargs", {"clean": "canonicalize"}),
     ],
 )
@@ -42,6 +46,8 @@ def test_an_open_clip_setting_that_we_lack_is_named(tmp_path, section, key, valu
         ("config.json", ["vision_config"], 3, "wrong kind"),
         ("tokenizer.json", ["model", "vocab"], {"a": 0}, "not CLIP's tokenizer"),
         ("preprocessor_config.json", ["do_flip_channel_order"], True, "do_flip_channel_order"),
+        ("preprocessor_config.json", ["do_something"], True, "do_something"),
+        ("config.json", ["auto_map"], {"AutoModel": "mine.Model"}, "auto_map"),
         ("preprocessor_config.json", ["image_std"], [1, 0, 1], "image_std"),
     ],
 )
@@ -71,17 +77,16 @@ def test_the_preprocessors_statistics_are_honoured(model_folder, tiny_clip, opti
 
 
 @pytest.mark.parametrize(
-    "file, content, note",
+    "file, content",
     [
-        ("preprocessor_config.json", '{"return_tensors": "pt", "disable_grouping": true}', ""),
-        ("preprocessor_config.json", '{"do_something": true}', "do_something is True, which we do not know"),
-        ("tokenizer.json", POINTER, "git-lfs"),
-        ("merges.txt", POINTER, "CLIP's own is used"),
-        ("vocab.json", '{"hello": 0}', "CLIP's own is used"),
-        ("model-00001-of-00001.safetensors", None, ""),
+        ("preprocessor_config.json", '{"return_tensors": "pt", "disable_grouping": true}'),
+        ("tokenizer.json", POINTER),
+        ("merges.txt", POINTER),
+        ("vocab.json", '{"hello": 0}'),
+        ("model-00001-of-00001.safetensors", None),
     ],
 )
-def test_files_that_change_no_feature_are_accepted(model_folder, tiny_clip, capsys, file, content, note):
+def test_files_that_change_no_feature_are_accepted(model_folder, tiny_clip, capsys, file, content):
     (model_folder / file).write_text(content) if content else (model_folder / "model.safetensors").rename(
         model_folder / file
     )
@@ -90,30 +95,51 @@ def test_files_that_change_no_feature_are_accepted(model_folder, tiny_clip, caps
         predict.Classifier.zero_shot(["a", "b"], x).logits(images) for x in (model_folder, tiny_clip)
     )
     err = capsys.readouterr().err
-    assert torch.equal(ours, plain) and (note in err if note else not err)
+    assert torch.equal(ours, plain) and not err
 
 
-def test_defaults_spelt_out_an_unknown_switch_and_unused_words_are_accepted(tmp_path, capsys):
+def test_defaults_spelt_out_a_switch_that_is_off_and_unused_words_are_accepted(tmp_path):
     oracle, weights = make_open_clip(tmp_path, True), tmp_path / "open_clip_model.safetensors"
-    spelt = {"tokenizer_kwargs": {"clean": "lower"}, "norm_kwargs": {"eps": 1e-5}, "a_future_switch": True}
+    spelt = {"tokenizer_kwargs": {"clean": "lower"}, "norm_kwargs": {"eps": 1e-5}, "a_future_switch": False}
     for key, value in (spelt | {"hf_tokenizer_name": "openai/clip-vit-base-patch16"}).items():
         edit(tmp_path / "open_clip_config.json", "model_cfg", "text_cfg", key, value=value)
     words = torch.cat([oracle.token_embedding.weight, torch.zeros(64, 32)])
     save_file(oracle.state_dict() | {"token_embedding.weight": words}, weights)
     assert_matches_open_clip(backbones.load(str(tmp_path)), oracle)
-    assert "a_future_switch" in capsys.readouterr().err
     (tmp_path / "vocab.json").write_text(json.dumps({f"w{i}": i for i in range(49_472)}))
     with pytest.raises(ValueError, match="not CLIP's tokenizer"):
         backbones.load(str(tmp_path))
 
 
-def test_heads_come_from_the_other_librarys_config_or_are_said_to_be_guessed(tmp_path, capsys):
+def test_heads_come_from_the_other_librarys_config_or_are_asked_for(tmp_path, capsys):
     oracle = make_open_clip(tmp_path, True, text_width=64)
     (tmp_path / "open_clip_config.json").unlink()
-    backbones.load(str(tmp_path), "quick_gelu")
-    assert "heads are guessed" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="cannot tell the vision tower's number of heads"):
+        backbones.load(str(tmp_path), "quick_gelu")
     transformers.CLIPConfig(
         vision_config={"num_attention_heads": 8}, text_config={"num_attention_heads": 4}
     ).save_pretrained(tmp_path)
     assert_matches_open_clip(backbones.load(str(tmp_path), "quick_gelu"), oracle)
     assert not capsys.readouterr().err
+
+
+def test_a_preprocessor_that_cannot_be_read_is_not_passed_over(model_folder):
+    (model_folder / "preprocessor_config.json").write_text(POINTER)
+    with pytest.raises(ValueError, match="preprocessor_config.json is not a valid JSON"):
+        backbones.load(str(model_folder))
+
+
+def test_heads_are_assumed_only_where_all_of_open_clips_models_agree():
+    configs = [open_clip.get_model_config(name) for name in open_clip.list_models()]
+    vision = [x.get("vision_cfg", {}) for x in configs]
+    heads = {
+        (x["width"], x.get("head_width", 64))
+        for x in vision
+        if isinstance(x.get("layers"), int) and "width" in x
+    }
+    heads |= {
+        (x["width"], x["width"] / x["heads"])
+        for x in (x.get("text_cfg", {}) for x in configs)
+        if "heads" in x
+    }
+    assert {size for width, size in heads if width in clip.HEADS_OF_64[1:]} == {64} and (1280, 80) in heads

@@ -144,11 +144,12 @@ def test_an_image_that_changes_during_a_run_stops_it(flags, tmp_path):
     assert list(results.read_records(Path(flags["out"]))) == [0]
 
 
-def test_copies_are_looked_for_when_a_run_is_extended(flags, tmp_path, monkeypatch):
-    looked_at = []
-    monkeypatch.setattr(
-        "harness.datasets.copies.note_in_episodes", lambda _, drawn: looked_at.append(len([*drawn]))
-    )
-    for count in (1, 4):
-        train.run(train.configure(**flags | {"episodes": count}))
-    assert looked_at == [1, 3]
+def test_copies_are_kept_apart_when_a_run_is_extended(flags, tmp_path):
+    data = shutil.copytree(flags["data"], tmp_path / "data")
+    for name in COLOURS:
+        shutil.copy(data / name / "3.png", data / name / "3 again.png")
+    for count in (1, 30):
+        train.run(train.configure(**flags | {"episodes": count, "data": data, "method": "probe"}))
+    for record in results.read_records(Path(flags["out"])).values():
+        shown, asked = ({(data / x).read_bytes() for x in record[key]} for key in ("support", "query"))
+        assert not shown & asked and len(record["query"]) == 12

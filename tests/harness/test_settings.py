@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 import train
+from harness import settings
 from helpers import refused
 
 
@@ -57,3 +59,18 @@ def test_settings_are_read_as_flags_are(tmp_path, monkeypatch):
 def test_a_setting_of_the_wrong_type_is_named(name, value):
     with pytest.raises(ValueError, match=f"--{name} must be of type"):
         train.configure(**{name: value})
+
+
+def test_the_fast_recipe_grows_with_the_support_unless_steps_are_given(flags, tmp_path):
+    one_shot = {"steps": 60, "batch_size": 10, "lr": 4e-4, "fusion_lr": 1e-3, "window": 25}
+    assert vars(settings.grown(train.configure("fast"), 5)).items() >= one_shot.items()
+    assert [settings.grown(train.configure("fast"), images).steps for images in (2, 20, 25)] == [60, 120, 134]
+    assert (
+        settings.grown(train.configure("fast", steps=60), 25).steps
+        == settings.grown(train.configure(steps=60), 25).steps
+        == 60
+    )
+    config = train.configure(**flags | {"ways": 5, "shots": 4, "episodes": 1}, grow_steps=True)
+    assert train.run(config)["config"]["steps"] == 4 * 2
+    train.save(config, tmp_path / "a")
+    assert json.loads((tmp_path / "a/vtt.json").read_text())["training"]["steps"] == 12  # of 48 images

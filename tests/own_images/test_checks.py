@@ -15,7 +15,7 @@ from conftest import argv, make_images, refusal
         ({"red": 2, "blue": 0}, None, "has 1: red"),
         ({".": 2}, None, "has no class folders"),
         ({"red": 1, "blue": 1, ".": 1}, None, "0.png is in no class folder"),
-        ({"train/red": 1, "train/blue": 1, "val/red": 1, "samples": 1}, None, "holds splits (train, val)"),
+        ({"train/red": 1, "train/blue": 1, "val/red": 1, "samples": 1}, None, "train, val in "),
         ({"red": 1, "blue": 1}, "red/broken.jpg", "red/broken.jpg"),
         ({"red": 1, "blue": 1}, "red/IMG_1.HEIC", "convert these to JPEG"),
     ],
@@ -38,21 +38,17 @@ def test_bad_prompts_are_refused_before_training(job, tmp_path, monkeypatch, nam
 def test_a_class_list_applies_to_val_too(job, tmp_path, capsys):
     (tmp_path / "list.txt").write_text("red\nblue\n")
     train.main(argv(job | {"class_list": tmp_path / "list.txt", "val": job["data"]}))
-    out, err = capsys.readouterr()
-    assert (
-        "green" not in out
-        and "held-out" not in out
-        and "of 5 images" in out
-        and "5 of --val's images are training images" in err
-    )
+    out = capsys.readouterr().out
+    assert "green" not in out and "held-out" not in out and "of 5 images" in out
+    assert "5 of --val's images are training images" in out
 
 
 def test_copies_in_val_are_not_scored_and_a_lost_class_is_named(job, tmp_path, capsys):
     val = make_images(tmp_path / "val", {"red": 2}, seed=1)
     Image.open(job["data"] / "red/0.png").save(val / "red/again.bmp")
     train.main(argv(job | {"val": val, "steps": 1, "lr": 1e-9}))
-    out, err = capsys.readouterr()
-    assert "of 2 images" in out and "1 of --val's images" in err and "again.bmp" in err
+    out = capsys.readouterr().out
+    assert "of 2 images" in out and "1 of --val's images" in out and "again.bmp" in out
     found = predict.Classifier.load(job["save"]).predict(job["data"])
     lost = {"blue", "green", "red"} - {
         x.path.parent.name for x in found if x.path.parent.name in x.probabilities

@@ -29,6 +29,9 @@ def test_val_and_clutter_change_nothing(job, tmp_path):
     for name in (".DS_Store", "notes.txt", "red/._0.png", "red/Thumbs.db"):
         (messy / name).write_text("x")
     train.main(argv(job | {"data": messy, "save": tmp_path / "again", "val": job["data"]}))
+    for folder in (tmp_path / "again", job["save"]):  # which tell of the files
+        (folder / "report.txt").unlink()
+        (folder / "seen.safetensors").unlink()
     assert contents(tmp_path / "again") == contents(job["save"])
 
 
@@ -71,7 +74,7 @@ def test_a_fit_needs_no_file_once_it_has_begun(job, tmp_path, monkeypatch, at_st
     )
     make_transformers_clip(tmp_path / "other", seed=1)
     monkeypatch.setattr("own_images.fitting.HELD", 2)
-    monkeypatch.setattr("own_images.fitting.USUAL_SIZE", 32)
+    monkeypatch.setattr("own_images.checks.USUAL_SIZE", 32)
     load, decoded = episodes.load_image, []
     monkeypatch.setattr(episodes, "load_image", lambda *args: decoded.append(1) or load(*args))
     at_step(1, lambda: [shutil.rmtree(folder) for folder in (val, job["data"])])
@@ -122,3 +125,14 @@ def test_a_method_is_saved_if_an_adapter_can_hold_it(flags, tmp_path):
     for method in (maple.METHODS["maple"], train.Method("other", train.LoRALearner, None, print)):
         with pytest.raises(ValueError, match="cannot be saved"):
             train.save(config, tmp_path / "b", method=method)
+
+
+def test_a_file_managers_litter_is_passed_over_and_a_hidden_note_is_not(job):
+    job["save"].mkdir()
+    (job["save"] / ".DS_Store").touch()
+    train.main([*argv(job), "--merge"])
+    for name in ("Thumbs.db", "merged/.DS_Store", "._vtt.json", "desktop.ini"):
+        (job["save"] / name).touch()
+    train.main([*argv(job), "--overwrite"])
+    (job["save"] / ".notes").touch()
+    assert "holds .notes" in refusal(train.main, [*argv(job), "--overwrite"])

@@ -3,7 +3,6 @@ import io
 import json
 import re
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -49,7 +48,7 @@ def test_a_saved_probe_reports_labels_and_flags(probe_job, tmp_path, capsys):
     assert [row["label"] for row in rows[:3]] == ["green"] * 3
     assert [row["unfamiliar"] for row in rows] == list("0001")
     assert err.splitlines()[-1].startswith("1 of 4 images are unfamiliar")
-    assert {file.suffix for file in folder.iterdir()} == {".json", ".safetensors"}
+    assert {file.suffix for file in folder.iterdir()} == {".json", ".safetensors", ".txt"}
 
 
 def test_a_large_class_keeps_its_recall_beside_small_ones(probe_job, tmp_path):
@@ -74,8 +73,6 @@ def test_copies_are_held_out_together_and_reported(probe_job, tmp_path, capsys):
     assert figures["cv_accuracy"][1] < 60 and "49 image(s) look like copies" in out
     assert figures["cv_interval"] == pytest.approx(report.wilson(figures["cv_accuracy"][1], 24 / 2.25))
     assert re.search(r"astray.png and \S*fox/23\S* look like one photo in two classes", out)
-    train.run(replace(config, out=tmp_path / "run"))
-    assert "looks like a copy of its episode's support image" in capsys.readouterr().err
 
 
 def test_one_image_per_class_gives_no_estimate(probe_job, tmp_path, capsys):

@@ -21,7 +21,7 @@ def test_the_report_comes_in_order_and_agrees_with_predict(job, tmp_path, capsys
         {c: 100 * sum(c in one.probabilities for one in model.predict(val / c)) for c in ("blue", "red")}
         for model in (untuned, predict.Classifier.load(job["save"], device="cpu"))
     )
-    assert [line for line in lines if not line.startswith("95% interval")] == [
+    assert [line for line in lines if not line.startswith(("95% interval", "they are"))] == [
         "blue: 4 image(s), 'a photo of a blue.'",
         "green: 2 image(s), 'a photo of a green.'",
         "red: 1 image(s), 'a photo of a red.'",
@@ -54,6 +54,7 @@ def test_scoring_later_gives_the_fits_own_report(probe_job, tmp_path, capsys, me
     assert capsys.readouterr().out.splitlines() == [
         "validation accuracy: 85.71% of 7 images",
         "95% interval: 48.7% to 97.4%; mean recall of the classes: 87.50%",
+        "they are 7 group(s); copies, a subfolder or a lesion make one",
         "validation recall:",
         "  blue: 75.00% of 4",
         "  red: 100.00% of 3",
@@ -73,3 +74,4 @@ def test_only_a_few_confident_misses_are_listed(capsys):
     assert len(report.show("held-out", dataset, logits)["missed"]) == 10
     out = capsys.readouterr().out
     assert re.findall(r"(\d): a, taken", out) == list("98765") and "correctly: a (0 of 10)" in out
+    assert "labels may be wrong" not in out  # it is too poor to judge them

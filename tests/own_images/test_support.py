@@ -6,7 +6,7 @@ from torch.testing import assert_close
 import train
 from conftest import argv
 from helpers import setup
-from own_images.support import StreamedSupport
+from own_images.support import EvenSupport, StreamedSupport
 
 
 def test_streamed_views_are_the_held_ones(flags):
@@ -23,3 +23,14 @@ def test_a_large_set_is_streamed_and_learnt(job, monkeypatch, capsys):
     monkeypatch.delattr(train.Support, "views")
     train.main(argv(job | {"steps": 30}))
     assert capsys.readouterr().out.endswith("100.00% of 7\n")
+
+
+def test_classes_of_unequal_size_give_equally_many_views(flags):
+    _, learner, _ = setup(flags, steps=50)
+    labels = [0] * 40 + [1] * 40 + [2] * 2
+    order = (support := EvenSupport(learner, [], labels, random.Random(0))).order()
+    assert support.labels[order].flatten().bincount().tolist() == [100] * 3 and len(order.unique()) == 210
+    even, plain = (
+        kind(learner, [], labels[:80], random.Random(0)).order() for kind in (EvenSupport, train.Support)
+    )
+    assert torch.equal(even, plain)

@@ -1,14 +1,17 @@
 import hashlib
+import ssl
 import threading
 import time
 from dataclasses import replace
 from email.utils import formatdate
+from urllib.error import URLError
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from huggingface_hub import try_to_load_from_cache
 
+import backbones
 from harness import datasets
 from helpers import files, zipped
 from plumbing.download import DownloadError, download
@@ -236,3 +239,13 @@ def test_a_branch_is_followed_to_its_cached_commit(server, tmp_path):
     (refs / "main").write_text(FILE.commit)
     assert str(cached) == try_to_load_from_cache(FILE.repo, FILE.name, tmp_path / "hf/hub")
     assert replace(FILE, commit="main", size=None, sha256=None).fetch() == cached
+
+
+def test_an_unknown_certificate_names_the_variable_and_no_other_model(server, monkeypatch):
+    def untrusted(*_):
+        raise URLError(ssl.SSLCertVerificationError("self-signed certificate"))
+
+    monkeypatch.setattr("plumbing.download.receive", untrusted)
+    with pytest.raises(DownloadError, match="set SSL_CERT_FILE") as error:
+        backbones.load("clip")
+    assert "siglip2" not in str(error.value) and not server.waits

@@ -1,39 +1,41 @@
-import io
-
 import pytest
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import ImageOps
 
 import episodes
-from harness.datasets import DEMO, copies
+from harness import datasets
+from helpers import photo, put_photos
 
 
-def test_a_copy_is_found_after_resizing_and_saving_again():
-    originals = [episodes.load_image(path, 224) for path in sorted((DEMO / "sneaker").iterdir())]
-    originals[3].resize((150, 150)).save(buffer := io.BytesIO(), "JPEG")
-    found = copies.groups([*map(copies.thumbnail, [*originals, Image.open(buffer), originals[7]])])
-    assert found.tolist() == [*range(40), 3, 7]
+def photos(root, changes):
+    names = [(name, i, j) for name in range(2) for i in range(8) for j in range(len(changes))]
+    return datasets.load(
+        str(put_photos(root, {f"{c}/{i}-{j}.png": changes[j](photo(c, i)) for c, i, j in names}))
+    )
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda x: ImageEnhance.Brightness(x).enhance(0.7),
-        lambda x: ImageEnhance.Contrast(x).enhance(1.2),
-        ImageOps.mirror,
-        lambda x: ImageEnhance.Brightness(x).enhance(1.1).rotate(90),
-    ],
-)
-def test_an_augmented_copy_is_found(change):
-    originals = [episodes.load_image(path, 224) for path in sorted((DEMO / "sneaker").iterdir())]
-    change(originals[5]).save(buffer := io.BytesIO(), "JPEG")
-    assert copies.groups([*map(copies.thumbnail, [*originals, Image.open(buffer)])]).tolist() == [
-        *range(40),
-        5,
-    ]
+def test_no_query_is_a_copy_of_a_support_image(tmp_path):
+    dataset, replaced = photos(tmp_path, [lambda x: x, ImageOps.mirror]), 0
+    for index in range(20):
+        plain, screened = (
+            episodes.sample(dataset.classes, 2, 2, 5, 0, index),
+            dataset.episode(2, 2, 5, 0, index),
+        )
+        assert not {x[:3] for x in screened.support} & {x[:3] for x in screened.query}
+        assert [x[0] for x in screened.query] == [x[0] for x in plain.query] and len(
+            set(screened.query)
+        ) == 10
+        assert screened.support == plain.support and screened == dataset.episode(2, 2, 5, 0, index)
+        replaced += screened != plain
+    assert replaced > 10
+    with pytest.raises(ValueError, match="copies of one another: lower --queries"):
+        dataset.episode(2, 1, 15, 0, 0)
 
 
-def test_a_scratch_seen_by_a_fixed_camera_makes_no_copy():
-    part = episodes.load_image(min((DEMO / "bag").iterdir()), 224)
-    scratched = ImageOps.invert(part).crop((100, 100, 130, 103))
-    (other := part.copy()).paste(scratched, (100, 100))
-    assert copies.groups([*map(copies.thumbnail, [part, other, part])]).tolist() == [0, 1, 0]
+def test_distinct_photos_and_benchmarks_keep_their_episodes(tmp_path):
+    twice = photos(tmp_path / "twice", [lambda x: x] * 2)
+    benchmark = datasets.Dataset(twice.root, twice.classes, twice.names, "eurosat")
+    for dataset in (photos(tmp_path / "once", [lambda x: x]), benchmark):
+        assert all(
+            dataset.episode(2, 2, 5, 0, i) == episodes.sample(dataset.classes, 2, 2, 5, 0, i)
+            for i in range(9)
+        )

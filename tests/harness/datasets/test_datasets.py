@@ -71,3 +71,20 @@ def test_a_folder_of_ones_own_called_demo_is_used(tmp_path, monkeypatch):
     assert datasets.load("demo").root == datasets.DEMO
     make_images(tmp_path / "demo", {"red": 1, "blue": 1})
     assert list(datasets.load("demo").classes) == ["blue", "red"]
+
+
+def test_every_run_shows_its_prompts(tmp_path, capsys):
+    build(tmp_path, [f"n{i:02}_kind/1.jpg" for i in range(12)])
+    datasets.named_by(train.configure(data=tmp_path, template="a {}!"))
+    err = capsys.readouterr().err
+    assert "--names" in err and "'a n00 kind!', " in err and err.endswith("'a n09 kind!' and 2 more\n")
+
+
+@pytest.mark.usefixtures("elsewhere")
+def test_a_sets_name_that_is_also_a_folder_of_images_here_is_refused(tmp_path):
+    build(tmp_path, ["data/eurosat/Forest/1.jpg", "data/eurosat/River/1.jpg", "eurosat/notes/1.txt"])
+    assert datasets.load("eurosat").size == 2
+    build(tmp_path, ["eurosat/mine/1.jpg"])
+    with pytest.raises(ValueError, match="pass ./eurosat"):
+        datasets.load("eurosat")
+    assert datasets.load("./eurosat").size == 1

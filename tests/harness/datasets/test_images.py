@@ -17,7 +17,9 @@ def test_the_next_episode_is_read_in_the_background(flags, monkeypatch):
         return load(path, size)
 
     monkeypatch.setattr(episodes, "load_image", watched)
-    monkeypatch.setattr("harness.datasets.copies.LOOKED_AT", 0)  # the search for copies reads files too
+    monkeypatch.setattr(
+        "harness.datasets.copies.screened", lambda drawn, *_: drawn
+    )  # the search for copies reads files too
     learners = []
     method = train.Method("lora", lambda *args: learners.append(train.LoRALearner(*args)) or learners[0])
     train.run(train.configure(**flags | {"episodes": 6}), method)

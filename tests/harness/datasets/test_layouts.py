@@ -119,3 +119,50 @@ def test_chestx_keeps_single_findings_of_seven(tmp_path, file, first, second):
 def test_a_wrong_label_file_is_explained(tmp_path, name, file, text, message):
     with pytest.raises(ValueError, match=message):
         datasets.load(name, str(build(tmp_path / name, [], {file: text}).parent))
+
+
+HAM = "lesion_id\timage_id\tdx\n1\tA\tdf\n2\tB\tnv\n3\tC\tmel\n"
+
+
+@pytest.mark.parametrize("file", ["HAM10000_metadata.tab", "labels (1).csv", "tables/metadata"])
+def test_a_label_table_is_known_by_its_columns(tmp_path, file):
+    root = build(
+        tmp_path / "isic", ["part_1/A.jpg", "part_2/B.jpg"], {file: HAM, "other.csv": "image,size\n"}
+    )
+    assert (
+        found("isic", tmp_path)
+        == found(str(root), tmp_path)
+        == {"NV": ["part_2/B.jpg"], "DF": ["part_1/A.jpg"]}
+    )
+    build(root, [], {"second.csv": HAM.replace("df", "bcc")})
+    with pytest.raises(ValueError, match="both label tables"):
+        found("isic", tmp_path)
+
+
+def test_a_table_with_a_sets_file_name_and_other_columns_is_just_a_file(tmp_path):
+    build(tmp_path, ["a/1.jpg", "b/1.jpg"], {"sample_labels.csv": "file,label\na/1.jpg,a\n"})
+    assert list(datasets.load(str(tmp_path)).classes) == ["a", "b"]
+
+
+def test_a_table_overrules_class_folders_only_if_told_to(tmp_path):
+    root = build(tmp_path / "set", ["benign/A.jpg", "benign/B.jpg", "malignant/C.jpg"], {"meta.csv": HAM})
+    with pytest.raises(ValueError, match="meta.csv and the folders benign, malignant.*--class-list"):
+        datasets.load(str(root))
+    for listed in (["benign", "malignant"], ["MEL", "NV"]):
+        (tmp_path / "list.txt").write_text("\n".join(listed))
+        assert list(datasets.load(str(root), class_list=str(tmp_path / "list.txt")).classes) == listed
+    agreeing = build(tmp_path / "sorted", ["df/A.jpg", "nv/B.jpg", "empty/notes.txt"], {"meta.csv": HAM})
+    assert datasets.load(str(agreeing)).benchmark == "isic"
+
+
+@pytest.mark.parametrize(
+    "name, images, others",
+    [
+        ("eurosat", "2750/{}/1.jpg", "{}/notes.txt"),
+        ("omniglot", "images_background/{}/character01/1.png", "strokes_background/{}/character01/1.txt"),
+        ("dtd", "dtd/images/{}/1.jpg", "images/{}/notes.txt"),
+    ],
+)
+def test_a_folder_with_no_images_never_wins(tmp_path, name, images, others):
+    build(tmp_path / name, [path.format(x) for path in (images, others) for x in ("Forest", "River")])
+    assert list(found(name, tmp_path).values()) == [[images.format(x)] for x in ("Forest", "River")]

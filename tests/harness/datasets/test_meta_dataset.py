@@ -192,3 +192,8 @@ def test_the_real_omniglot_sample(samples):
     dataset = datasets.load("omniglot", str(samples))
     assert (len(dataset.classes), dataset.size) == (46, 920)
     assert first_image(dataset, "Greek-character01", 105).mean() > 200  # black on white
+
+
+@pytest.mark.parametrize("prefix", ["", "full_numpy_bitmap_", "full%2Fnumpy_bitmap%2F"])
+def test_a_browsers_prefix_is_no_part_of_a_drawings_name(prefix):
+    assert MEMBERS["quickdraw"].words(f"{prefix}hot dog") == "hot dog"

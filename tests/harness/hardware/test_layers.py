@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import backbones
 import clip
 import train
 from experiments.bench import step
@@ -97,3 +98,17 @@ def test_the_fast_layers_follow_a_change_to_a_frozen_weight(flags):
         model.encode_image(pixels).final.sum().backward()
         model.vision.projection.weight.neg_()
         assert_close(model.encode_image(pixels).final, -before, atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_quick_gelus_factor_is_folded_into_an_mlp_that_nothing_watches(tiny_clip, watched):
+    model, x = backbones.load(tiny_clip), torch.randn(9, 48, requires_grad=True)
+    mlp, seen = model.vision.blocks[0].mlp, []
+    exact = mlp.fc2((h := mlp.fc1(x)) * torch.sigmoid(1.702 * h))
+    if watched:
+        mlp.fc1.register_forward_hook(lambda _, args, out: seen.append(out))
+    with layers.swap_in_fast_layers(model, torch.float16), torch.autocast("cpu", torch.float16):
+        assert ("forward" in vars(mlp)) != watched
+        fast = mlp(x).float()
+    ours, theirs = ([y, *torch.autograd.grad(y.square().sum(), x)] for y in (fast, exact))
+    assert_close(ours + [one.float() for one in seen], theirs + [h] * watched, atol=0.03, rtol=0.01)

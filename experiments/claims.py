@@ -1,0 +1,110 @@
+"""The paper's claims with the fast recipe: the tables and Figure 1, from stored runs of experiments.pairs.
+
+    python -m experiments.claims
+
+docs/reproduce.md has the protocol. A row appears once it has episodes.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from experiments import compare, figures, lost_layers
+from experiments.grid import estimate
+from harness import cli, results
+from plumbing.console import table
+
+ROWS = {  # the folder: its title, and the episodes that the protocol gives it
+    "eurosat-b32": ("ViT-B/32, EuroSAT", 40),
+    "eurosat-b16": ("ViT-B/16, EuroSAT", 16),
+    "cropdisease-b32": ("ViT-B/32, the CropDisease sample", 20),
+    "isic-b32": ("ViT-B/32, the ISIC sample", 20),
+}
+ARMS = {"lora": "LoRA", "vtt": "VtT", "constant": "Constant token"}
+Arms = dict[str, list[results.Record]]
+
+
+def read(folder: Path) -> Arms:
+    """Each arm's records, of the episodes that all arms have."""
+    runs = {arm: compare.Run(folder / arm) for arm in ARMS if results.record_files(folder / arm)}
+    if not {"lora", "vtt"} <= runs.keys():
+        return {}
+    if not all(run.differences(runs["lora"]) for run in runs.values()):
+        raise ValueError(f"the arms in {folder} did not see the same episodes")
+    shared = sorted(set.intersection(*(set(run.records) for run in runs.values())))
+    return {arm: [run.records[index] for index in shared] for arm, run in runs.items()}
+
+
+def mean(records: list[results.Record]) -> str:
+    return estimate([record["accuracy"] for record in records])
+
+
+def minus(ours: list[results.Record], theirs: list[results.Record]) -> str:
+    other = {record["episode"]: record["accuracy"] for record in theirs}
+    return estimate([x["accuracy"] - other[x["episode"]] for x in ours if x["episode"] in other], "+")
+
+
+def held_out_gain(records: list[results.Record]) -> tuple[list[int], list[float]]:
+    """The best block to skip by the even episodes and by the odd ones, and its gain in each of the others."""
+    blocks, gains = [], []
+    for parity in (0, 1):
+        choosing = [x["without_layer"] for x in records if x["episode"] % 2 == parity]
+        means = list(map(fmean, zip(*choosing, strict=True)))
+        blocks.append(best := means.index(max(means)) + 1)
+        gains += [x["without_layer"][best - 1] - x["accuracy"] for x in records if x["episode"] % 2 != parity]
+    return blocks, gains
+
+
+def gains_table(found: dict[str, Arms]) -> str:
+    rows = []
+    for name, (title, planned) in ROWS.items():
+        arms = found[name]
+        cells = (
+            [mean(arms["lora"]), mean(arms["vtt"]), minus(arms["vtt"], arms["lora"])] if arms else [""] * 3
+        )
+        rows.append([title, f"{len(arms.get('vtt', []))} of {planned}", *cells])
+    return table(["Model and data", "Episodes", "LoRA", "VtT", "VtT minus LoRA"], rows)
+
+
+def arms_table(arms: Arms) -> str:
+    rows = []
+    for arm, records in arms.items():
+        blocks, gains = held_out_gain(records)
+        differences = [minus(records, arms[other]) if arm != other else "" for other in ("lora", "vtt")]
+        rows.append([ARMS[arm], mean(records), *differences, "{}, {}".format(*blocks), estimate(gains, "+")])
+    header = [f"{len(arms['vtt'])} episodes", "Accuracy", "Minus LoRA", "Minus VtT", "Best block to skip"]
+    return table([*header, "Its gain, held out"], rows)
+
+
+def recipes_table(fast: Arms, paper: Arms) -> str:
+    rows = [[ARMS[arm], mean(fast[arm]), minus(fast[arm], paper[arm])] for arm in ("lora", "vtt")]
+    return table([f"The first {len(fast['vtt'])} episodes", "Fast recipe", "Minus the paper's recipe"], rows)
+
+
+def draw(figure: Any, arms: Arms) -> dict[str, Any]:
+    numbers = {arm: lost_layers.summarise(arms[arm]) for arm in ("lora", "vtt")}
+    for axes, (arm, found) in zip(figure.subplots(1, 2), numbers.items(), strict=True):
+        lost_layers.draw(axes, found)
+        axes.set_title(f"after {ARMS[arm]}: {found['episodes']} episodes")
+    return numbers
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    add = (parser := cli.new_parser(__doc__)).add_argument
+    add("--records", type=cli.path, default="docs/records", metavar="DIR", help="default: docs/records")
+    add("--plot", type=cli.path, metavar="FILE", help="default: fast/figure1.png in --records")
+    args = parser.parse_args(argv)
+    with cli.plain_errors("interrupted"):
+        root, figure = Path(args.records), figures.new(10, 3.8, args.plot)
+        found = {name: read(root / "fast" / name) for name in ROWS}
+        if len((first := found["eurosat-b32"]).get("vtt", [])) < 2:
+            raise FileNotFoundError(f"{root / 'fast/eurosat-b32'} holds fewer than two episodes")
+        cli.answer(f"{gains_table(found)}\n\n{arms_table(first)}\n")
+        if development := read(root / "fast/development-b32"):
+            cli.answer(recipes_table(development, read(root / "pairs-clip-b32")) + "\n")
+        figures.save(figure, draw(figure, first), args.plot or root / "fast/figure1.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Groups: images of one subject, which must not stand on both sides of an estimate.
+
+A subfolder within a class, a lesion or a patient in a label table, and a set of copies are each a group.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import torch
+from torch import Tensor
+
+from harness.datasets import Dataset, copies, images, layouts
+from harness.datasets.tables import find_tables, read_columns
+from plumbing.console import StatusLine
+
+SUBJECTS = [["image_id", "lesion_id"], ["image", "lesion_id"], ["Image Index", "Patient ID"]]
+LEAF = 2048  # images that are all compared with each other
+TREES = 6
+
+
+def subfolders(dataset: Dataset) -> list[str]:
+    """Each image's first subfolder within its class. One around all of a class's images is only a wrapper."""
+    parts = {name: [path.split("/")[:-1] for path in paths] for name, paths in dataset.classes.items()}
+    shared = {name: len(os.path.commonprefix(found)) for name, found in parts.items()}
+    divided = [shared[name] for name, found in parts.items() if any(x[shared[name] :] for x in found)]
+    names = []
+    for name, found in parts.items():
+        if not any(x[shared[name] :] for x in found):  # beside classes with several subjects, it has one
+            shared[name] = min(shared[name], max(divided, default=shared[name]))
+        names += ["".join(x[shared[name] :][:1]) for x in found]
+    return names
+
+
+def subjects(dataset: Dataset) -> list[str]:
+    """A name for each image's subject, in the order of `labelled`. It is empty where none is known."""
+    paths = [path for paths in dataset.classes.values() for path in paths]
+    ids: dict[str, str] = {}
+    for columns in SUBJECTS:
+        for file in find_tables(layouts.walk(dataset.root, 5 if dataset.benchmark else 2), columns):
+            ids |= {PurePosixPath(x).stem.lower(): subject for _, (x, subject) in read_columns(file, columns)}
+    by_table = dataset.benchmark in layouts.TABLES  # whose folders are only the parts of a download
+    folders = [""] * len(paths) if by_table else subfolders(dataset)
+    boxed = (str(file) * part.startswith("xywh") for file, part in map(images.split, map(Path, paths)))
+    named = (ids.get(PurePosixPath(path).stem.lower(), "") for path in paths)
+    return [name or folder or file for name, folder, file in zip(named, folders, boxed, strict=True)]
+
+
+def likely_subjects(val: Dataset) -> list[str]:
+    """To look up among a training set's. A class's only folder may be a subject there."""
+    parents = (path.split("/")[1:-1][-1:] for paths in val.classes.values() for path in paths)
+    return [name or "".join(parent) for name, parent in zip(subjects(val), parents, strict=True)]
+
+
+def leaves(x: Tensor, rows: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+    """`rows`, halved along random directions until they are few. Close rows of `x` mostly stay together."""
+    if len(rows) <= LEAF:
+        yield rows.sort().values
+        return
+    first, second = x[rows[torch.randperm(len(rows), generator=generator)[:2]]]
+    for half in rows[(x[rows] @ (first - second)).argsort(stable=True)].chunk(2):
+        yield from leaves(x, half, generator)
+
+
+def of_copies(thumbnails: Sequence[Tensor]) -> Tensor:
+    """A number for each image, which its copies share: the index of the first of them."""
+    count, generator = len(thumbnails), torch.Generator().manual_seed(0)
+    found: list[set[tuple[float, int, int]]] = [set() for _ in thumbnails]
+    with StatusLine() as status:
+        patterns = copies.patterns(thumbnails)
+        unturned = patterns.mean(1)  # the same for every turn of an image
+        for tree in range(TREES if count > LEAF else 1):
+            status.show(f"looking for copies: pass {tree + 1} over {count:,} images")
+            for rows in leaves(unturned, torch.arange(count), generator):
+                index = rows.tolist()
+                for i, close in zip(index, copies.closest(patterns[rows], patterns[rows], True), strict=True):
+                    found[i].update((round(similarity, 5), index[j], turn) for similarity, j, turn in close)
+        same: dict[bytes, int] = {}  # as of a flat colour, which has no pattern
+        first = [same.setdefault(x.numpy().tobytes(), i) for i, x in enumerate(thumbnails)]
+        for i, image in enumerate(thumbnails):
+            status.show(f"looking for copies: {i:,}/{count:,} images")
+            copy = first[i] if first[i] < i else copies.first_copy(image, thumbnails, found[i])
+            first[i] = i if copy < 0 else first[copy]
+    return torch.tensor(first)
+
+
+def joined(copied: Tensor, names: Sequence[str]) -> Tensor:
+    """One number for all images that copies or a subject's name connect: the index of the first of them."""
+    first = copied.tolist()
+
+    def find(i: int) -> int:
+        while first[i] != i:
+            first[i] = first[first[i]]
+            i = first[i]
+        return i
+
+    met: dict[str, int] = {}
+    for i, name in enumerate(names):
+        if name:
+            low, high = sorted((find(i), find(met.setdefault(name, i))))
+            first[high] = low
+    return torch.tensor([find(i) for i in range(len(first))])
