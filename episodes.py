@@ -28,11 +28,10 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
 )
+DAMAGED = "it may be cut off or damaged: copy it again, to the same name"
 ADVICE = {
     **dict.fromkeys((".heic", ".heif"), "convert HEIC photos to JPEG"),
-    **dict.fromkeys(
-        (".tif", ".tiff"), "if it is multi-band, export three bands as RGB; if it is cut off, copy it again"
-    ),
+    **dict.fromkeys((".tif", ".tiff"), f"if it is multi-band, export three bands as RGB; or {DAMAGED}"),
 }
 VIEWS = 5
 LARGE = 8_000_000  # pixels; the benchmarks' images are smaller, so they are decoded in full
@@ -195,9 +194,7 @@ def load_image(path: Path, size: int, box: tuple[int, int, int, int] | None = No
         reason = (
             "it is no image of a known kind" if isinstance(error, Image.UnidentifiedImageError) else error
         )
-        advice = ADVICE.get(
-            Path(path).suffix.lower(), "it may be cut off or damaged: copy it again, to the same name"
-        )
+        advice = ADVICE.get(Path(path).suffix.lower(), DAMAGED)
         raise ValueError(f"cannot read {path} ({reason}): {advice}") from None
 
 

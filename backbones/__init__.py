@@ -85,13 +85,15 @@ def local_weights(model: str) -> Path:
     if not Path(model).exists():
         raise FileNotFoundError(f"--model {model} is no folder or file, nor one of {', '.join(MODELS)}")
     folder = Path(model) if Path(model).is_dir() else Path(model).parent
-    try:
-        weights = clip.find_weights(model)
-        if weights.name in CLASSIFIERS and (folder / CLASSIFIERS[weights.name]).is_file():
+    alone = not (folder / "model.safetensors").is_file() or Path(model).name in CLASSIFIERS
+    for name, card in CLASSIFIERS.items():
+        if alone and (folder / card).is_file() and (Path(model) == folder or Path(model).name == name):
             raise ValueError(
                 f"--model {model} is a saved classifier, not a backbone: give it to predict.py as --adapter, "
                 "or use the merged folder that --merge writes"
             )
+    try:
+        weights = clip.find_weights(model)
         if not re.search(r"-\d+-of-(?!0*1\.)\d+\.safetensors$", weights.name):  # one of several shards
             return weights
     except FileNotFoundError:

@@ -106,9 +106,8 @@ def check_tokenizer(folder: Path, model: CLIP, named: str | None) -> None:
     with suppress(OSError, ValueError):
         if (ranks := clip.Tokenizer(folder / "merges.txt").ranks) != ours.ranks:
             others.append(len(ranks) + 514)  # with the bytes, alone and ending a word, and start and end
-    theirs = (
-        stored and not same and "text_config" in read(folder / "config.json", needed=False)
-    )  # transformers uses it
+    in_transformers = "text_config" in read(folder / "config.json", needed=False)  # which uses tokenizer.json
+    theirs = stored and not same and in_transformers
     if theirs or any(0.98 * rows < size <= rows for size in others) or (rows not in PADDED and not same):
         raise ValueError(
             f"{folder} has a vocabulary of {rows:,}, and not CLIP's tokenizer: no other is supported"

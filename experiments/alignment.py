@@ -46,11 +46,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             title=figures.title(config, episodes=len(records)),
         )
         figure.legend(frameon=False, loc="outside lower center", ncols=2)
-        figures.save(
-            figure,
-            {"episodes": len(records), **numbers},
-            config.plot or Path(config.out or "runs/figures", "alignment.png"),
-        )
+        file = config.plot or Path(config.out or "runs/figures", "alignment.png")
+        figures.save(figure, {"episodes": len(records), **numbers}, file)
 
 
 if __name__ == "__main__":

@@ -60,10 +60,9 @@ def gains_table(found: dict[str, Arms]) -> str:
     rows = []
     for name, (title, planned) in ROWS.items():
         arms = found[name]
-        cells = (
-            [mean(arms["lora"]), mean(arms["vtt"]), minus(arms["vtt"], arms["lora"])] if arms else [""] * 3
-        )
-        rows.append([title, f"{len(arms.get('vtt', []))} of {planned}", *cells])
+        lora, vtt = arms.get("lora", []), arms.get("vtt", [])
+        cells = [mean(lora), mean(vtt), minus(vtt, lora)] if arms else [""] * 3
+        rows.append([title, f"{len(vtt)} of {planned}", *cells])
     return table(["Model and data", "Episodes", "LoRA", "VtT", "VtT minus LoRA"], rows)
 
 

@@ -34,6 +34,7 @@ class Run(results.Stored):
             raise ValueError(f"{folder / 'settings.json'} is damaged: it has no {min(lacking)}")
         if changes := self.mixture():
             raise ValueError(f"{folder} holds results from {in_words(changes)}")
+        self.whole_origin = replace(self.origin, images=self.images)
         self.accuracies = [record["accuracy"] for record in self.records.values()]
 
     def source(self, key: str) -> str:
@@ -45,9 +46,7 @@ class Run(results.Stored):
         pairs = [(record, other.records[i]) for i, record in self.records.items() if i in other.records]
         same = all(a.get(key) == b.get(key) for a, b in pairs for key in ("classes", "support", "query"))
         same &= self.format != other.format or self.settings["data"] == other.settings["data"]
-        same &= "images" not in replace(self.origin, images=self.images).changes(
-            replace(other.origin, images=other.images)
-        )
+        same &= "images" not in self.whole_origin.changes(other.whole_origin)
         return [a["accuracy"] - b["accuracy"] for a, b in pairs] if same else []
 
 
@@ -64,14 +63,12 @@ def table(folders: Sequence[Path]) -> str:
         if i and not paired:
             paired = "refused: different episodes"
             say(f"{run.folder} is not paired: no run above has its images, seed, ways, shots and queries")
-        shown = distinct[run] | (
-            {"precision": run.origin.precision or "unknown"} if len(precisions) > 1 else {}
-        )
+        precision = {"precision": run.origin.precision or "unknown"} if len(precisions) > 1 else {}
+        shown = distinct[run] | precision
         method = ", ".join([run.settings["method"], *(f"{key} {x}" for key, x in shown.items())])
         cells = run.folder, method, run.settings["shots"], len(run.records)
-        rows.append(
-            [*map(text, cells), estimate(run.accuracies), paired, paper.figure(run.settings, run.summary)]
-        )
+        theirs = paper.figure(run.settings, run.summary)
+        rows.append([*map(text, cells), estimate(run.accuracies), paired, theirs])
     header = ["Run", "Method", "Shots", "Episodes", "Accuracy, %", "Paired difference", "The paper's"]
     return console.table(header, rows)
 

@@ -117,11 +117,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         cli.answer(f"accuracy {record['accuracy']:.2f}%; L_VtT stopped at step: {record['stop_step']}")
         if stored and stored is not record:
             cli.answer(f"the run recorded {stored['accuracy']:.2f}%, and the step {stored.get('stop_step')}")
-        figures.save(
-            figure,
-            numbers,
-            config.plot or folder / (f"episode-{config.index}.png" if replay else "episode.png"),
-        )
+        name = f"episode-{config.index}.png" if replay else "episode.png"
+        figures.save(figure, numbers, config.plot or folder / name)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -12,12 +12,8 @@ from harness.results import interval
 from harness.survey import digest
 from plumbing import console
 
-SETS = {
-    "isic": "ISIC",
-    "eurosat": "EuroSAT",
-    "cropdisease": "CropDisease",
-    "chestx": "ChestX",
-}  # as in Table 2
+# In the order of Table 2.
+SETS = {"isic": "ISIC", "eurosat": "EuroSAT", "cropdisease": "CropDisease", "chestx": "ChestX"}
 METHODS = {"lora": "LoRA", "vtt": "LoRA + VtT", "zeroshot": "Zero-shot", "probe": "Probe"}
 METHODS |= {"maple": "MaPLe", "maple+vtt": "MaPLe + VtT"}
 BY_COLUMN = {"lr", "fusion_lr", "data", "names", "precision"}  # these may change with the data set
@@ -58,10 +54,12 @@ def with_average(cells: list[list[float]]) -> list[Estimate | None]:
     return [*found, Estimate(fmean(map(fmean, cells)), half)]
 
 
-def varying(described: Sequence[dict[str, Any]]) -> set[str]:
-    return {
-        key for one in described for key in one if any(one[key] != x.get(key, one[key]) for x in described)
-    }
+def varying(described: Iterable[dict[str, Any]]) -> set[str]:
+    values = defaultdict(list)
+    for one in described:
+        for key, value in one.items():
+            values[key].append(value)
+    return {key for key, found in values.items() if found.count(found[0]) < len(found)}
 
 
 def grouped(runs: Sequence[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
@@ -88,10 +86,9 @@ def distinctions(runs: Sequence[Any]) -> dict[Any, dict[str, Any]]:
         values |= {"names": digest(str(values.get("names")))[:6], "data": values["data"][:6]}
         if run.format < max(other.format for other in runs):  # which hashes the same data differently
             del values["data"]
-    columns = grouped(runs, lambda run: (task(run), data_set(run))).values()
-    keys = (varying([*described.values()]) - BY_COLUMN).union(
-        *(varying([described[run] for run in x]) for x in columns)
-    )
+    keys = varying(described.values()) - BY_COLUMN
+    for column in grouped(runs, lambda run: (task(run), data_set(run))).values():
+        keys |= varying(described[run] for run in column)
     keys -= {"method", "ways", "shots"}
     found = {}
     for alike in grouped(runs, lambda run: (run.settings["method"], run.settings["model"])).values():
@@ -108,14 +105,10 @@ def distinctions(runs: Sequence[Any]) -> dict[Any, dict[str, Any]]:
 
 
 def title(run: Any, distinct: dict[str, Any]) -> str:
-    method, _, variant = run.settings["method"].partition(":")
-    name = (
-        f"{METHODS[method]} ({variant})"
-        if variant and method in METHODS
-        else METHODS.get(run.settings["method"])
-    )
-    words = (f"{key.replace('_', ' ')} = {value}" for key, value in distinct.items())
-    return ", ".join([name or run.settings["method"], *words])
+    name = METHODS.get(method := run.settings["method"], method)
+    if method.startswith("vtt:"):
+        name = f"{METHODS['vtt']} ({method.removeprefix('vtt:')})"
+    return ", ".join([name, *(f"{key.replace('_', ' ')} = {value}" for key, value in distinct.items())])
 
 
 def find_baseline(run: Any, others: list[Any], baseline: str, distinct: dict[Any, dict[str, Any]]) -> Any:
@@ -131,63 +124,63 @@ def find_baseline(run: Any, others: list[Any], baseline: str, distinct: dict[Any
     return named[likeness.index(max(likeness))]
 
 
+class Row(NamedTuple):
+    title: str
+    cells: list[Estimate | None]
+    is_gain: bool = False
+
+
+def task_rows(
+    runs: list[Any], sets: list[str], baseline: str | None, distinct: dict[Any, Any]
+) -> Iterator[Row]:
+    """A row for each method of one task, and under it its gain over the baseline."""
+    columns = grouped(runs, data_set)
+    for name, members in grouped(runs, lambda run: title(run, distinct[run])).items():
+        cells = grouped(members, data_set)
+        for first, *others in cells.values():
+            if others:
+                raise ValueError(f"{first.folder} and {others[0].folder} would share a cell: leave one out")
+        yield Row(name, with_average([cells[x][0].accuracies if x in cells else [] for x in sets]))
+        gains = {}
+        for column, (run,) in cells.items():
+            if baseline and (against := find_baseline(run, columns[column], baseline, distinct)):
+                gains[column] = run.differences(against)
+                name = f"gain over {title(against, distinct[against])}"
+                if not gains[column]:
+                    raise ValueError(f"{run.folder} shares no episodes with {against.folder}, so has no gain")
+        if gains:
+            yield Row(name, with_average([gains.get(x, []) for x in sets]), is_gain=True)
+
+
+def written(rows: list[Row], is_latex: bool) -> Iterator[list[str]]:
+    """As text, with the best accuracy of each column in bold."""
+    bold, plus_minus = (r"\textbf{{{}}}", r"$\pm$") if is_latex else ("**{}**", "±")
+    columns = zip(*(row.cells for row in rows if not row.is_gain), strict=True)
+    best = [max((round(x.mean, 2) for x in column if x), default=0) for column in columns]
+    for row in rows:
+        line = [(latex if is_latex else markdown)(row.title)]
+        for cell, top in zip(row.cells, best, strict=True):
+            is_best = cell and not row.is_gain and round(cell.mean, 2) == top
+            line.append(cell.text("+" * row.is_gain, bold if is_best else "{}", plus_minus) if cell else "")
+        yield line
+
+
 def table(runs: Sequence[Any], style: str, baseline: str | None = None) -> str:
     is_latex = style == "latex"
     escape = latex if is_latex else markdown
-    bold, plus_minus = (r"\textbf{{{}}}", r"$\pm$") if is_latex else ("**{}**", "±")
     distinct = distinctions(runs)
     present = grouped(runs, data_set)
     sets = [name for name in dict.fromkeys([*SETS.values(), *present]) if name in present]
-    blocks, paired = [], False
-    for (ways, shots), members in sorted(grouped(runs, task).items()):
-        means, gains = {}, {}
-        for name, row in grouped(members, lambda run: title(run, distinct[run])).items():
-            cells: dict[str, Any] = {}
-            differences = {}
-            for run in row:
-                if (other := cells.setdefault(column := data_set(run), run)) is not run:
-                    raise ValueError(f"{other.folder} and {run.folder} would share a cell: leave one out")
-                beside = grouped(members, data_set)[column]
-                if baseline and (against := find_baseline(run, beside, baseline, distinct)):
-                    differences[column], paired = run.differences(against), True
-                    label = f"gain over {title(against, distinct[against])}"
-                    if not differences[column]:
-                        raise ValueError(
-                            f"{run.folder} shares no episodes with {against.folder}, so it has no paired gain"
-                        )
-            means[name] = with_average([cells[x].accuracies if x in cells else [] for x in sets])
-            if differences:
-                gains[name] = label, with_average([differences.get(x, []) for x in sets])
-        best = [
-            max((round(x.mean, 2) for x in column if x), default=0)
-            for column in zip(*means.values(), strict=True)
-        ]
-        lines = []
-        for name, found in means.items():
-            marks = [
-                bold if x and round(x.mean, 2) == top else "{}" for x, top in zip(found, best, strict=True)
-            ]
-            lines.append(
-                [
-                    "",
-                    escape(name),
-                    *(
-                        x.text("", mark, plus_minus) if x else ""
-                        for x, mark in zip(found, marks, strict=True)
-                    ),
-                ]
-            )
-            if name in gains:
-                label, found = gains[name]
-                lines.append(
-                    ["", escape(label), *(x.text("+", "{}", plus_minus) if x else "" for x in found)]
-                )
-        lines[0][0] = f"{ways}-way {shots}-shot"
-        blocks.append(lines)
-    if baseline and not paired:
+    by_task = sorted(grouped(runs, task).items())
+    tasks = {key: list(task_rows(members, sets, baseline, distinct)) for key, members in by_task}
+    if baseline and not any(row.is_gain for rows in tasks.values() for row in rows):
         raise ValueError(
-            f"--baseline {baseline} is the method or folder of no run that another can be paired with"
+            f"--baseline {baseline} is the method or folder of no run that has another beside it"
         )
+    blocks = []
+    for (ways, shots), rows in tasks.items():
+        first, *rest = written(rows, is_latex)
+        blocks.append([[f"{ways}-way {shots}-shot", *first], *(["", *line] for line in rest)])
 
     header = ["Task", "Method", *map(escape, sets), *["Avg"] * (len(sets) > 1)]
     if not is_latex:

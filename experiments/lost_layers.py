@@ -69,9 +69,8 @@ def image_interval(records: list[results.Record], index: int) -> float:
     for images in (list(one.values()) for one in gains.values()):
         mean = sum(map(sum, images)) / sum(map(len, images))
         variance += sum((sum(x) - len(x) * mean) ** 2 for x in images) * len(images) / max(1, len(images) - 1)
-    return (
-        100 * student(max(1, freedom)) * math.sqrt(variance) / sum(len(record["query"]) for record in records)
-    )
+    queries = sum(len(record["query"]) for record in records)
+    return 100 * student(max(1, freedom)) * math.sqrt(variance) / queries
 
 
 def summarise(records: list[results.Record]) -> dict[str, Any]:

@@ -68,11 +68,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         axes.set(xticks=blocks, xlabel="text block", ylabel="attention on the class name", ylim=(0, 1))
         axes.set_title(f"{figures.title(config)}: mean of {len(prompts)} prompts")
         axes.legend(frameon=False, fontsize="small")
-        figures.save(
-            figure,
-            {"prompts": prompts, **numbers},
-            config.plot or Path(config.out or "runs/figures", "name_attention.png"),
-        )
+        file = config.plot or Path(config.out or "runs/figures", "name_attention.png")
+        figures.save(figure, {"prompts": prompts, **numbers}, file)
 
 
 if __name__ == "__main__":

@@ -35,17 +35,12 @@ def curves(runs: Sequence[Any]) -> dict[str, dict[str, list[Any]]]:
 
 def draw(figure: Any, runs: Sequence[Any]) -> dict[str, Any]:
     found = curves(runs)
-    for axes, (key, lines) in zip(
-        figure.subplots(1, len(found), squeeze=False)[0], found.items(), strict=True
-    ):
+    panels = figure.subplots(1, len(found), squeeze=False)[0]
+    for axes, (key, lines) in zip(panels, found.items(), strict=True):
         for i, (name, points) in enumerate(lines.items()):
             x, means, halves = zip(*points, strict=True)
-            style = {
-                "marker": "o",
-                "markersize": 4,
-                "capsize": 2,
-                "color": figures.COLOURS[i % len(figures.COLOURS)],
-            }
+            colour = figures.COLOURS[i % len(figures.COLOURS)]
+            style = {"marker": "o", "markersize": 4, "capsize": 2, "color": colour}
             axes.errorbar(x, means, [half or 0 for half in halves], label=name, **style)
         axes.set(xlabel=SYMBOLS.get(key, key), ylabel="accuracy, %")
         axes.legend(frameon=False, fontsize="small")

@@ -51,9 +51,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             folders[folder] = train.configure(data=data, shots=shots, method=method, out=folder, **flags)
         summaries = [train.run(config) for config in folders.values()]
         written = [Path(summary["folder"]) for summary in summaries]
-        beside_the_paper = "\n\n".join(
-            compare.table(written[i : i + len(methods)]) for i in range(0, len(written), len(methods))
-        )
+        cells = [written[i : i + len(methods)] for i in range(0, len(written), len(methods))]
+        beside_the_paper = "\n\n".join(map(compare.table, cells))
         (say if style == "latex" else cli.answer)(beside_the_paper + "\n")
         cli.answer(grid.table(list(map(compare.Run, written)), style, baseline if len(methods) > 1 else None))
 

@@ -46,14 +46,11 @@ class Origin:
         if self.precision and stored.precision:
             found["precision"] = differences({"precision": stored.precision}, {"precision": self.precision})
         if self.code and stored.code:
-            found["code"] = differences(stored.code, self.code)
-            if stored.code.get("Python") != self.code.get("Python"):  # which compiles all code differently
-                found["code"] = [
-                    f"Python is {stored.code.get('Python')} there and {self.code['Python']} here"
-                ]
-        found["images"] = [
-            f"{x} has changed" for x, was in stored.images.items() if self.images.get(x, was) != was
-        ]
+            found["code"] = differences(stored.code, self.code, of_code=True)
+            if stored.code.get("Python") != (python := self.code.get("Python")):  # so all of it differs
+                found["code"] = [f"Python is {stored.code.get('Python')} there and {python} here"]
+        edited = (path for path, was in stored.images.items() if self.images.get(path, was) != was)
+        found["images"] = [f"{path} has changed" for path in edited]
         return {part: shortened(items) for part, items in found.items() if items}
 
     def stamp(self) -> dict[str, Any]:
@@ -67,14 +64,13 @@ class Origin:
         }
 
 
-def differences(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
+def differences(there: dict[str, Any], here: dict[str, Any], of_code: bool = False) -> list[str]:
     """Those with values to show come first. Hashes and lists are no help to read."""
     shown, others = [], []
     for key in (key for key in here | there if there.get(key) != here.get(key)):
         values = there.get(key), here.get(key)
-        is_hash = key in ("data", "names", "model") or (
-            "Python" in here and not all(isinstance(x, int | float) for x in values)
-        )
+        are_numbers = all(isinstance(x, int | float) for x in values)
+        is_hash = not are_numbers if of_code else key in ("data", "names", "model")
         if is_hash:
             others.append(f"{key} differs")
         else:
@@ -126,9 +122,8 @@ class Contents:
             status = file.stat()
             if (key := (path, status.st_size, status.st_ctime_ns, status.st_mtime_ns)) not in self.known:
                 is_row = part.startswith("row")  # of an array of up to 250 MB
-                self.known[key] = digest(
-                    images.load(self.root / path, 28).tobytes() if is_row else file.read_bytes()
-                )[:8]
+                data = images.load(self.root / path, 28).tobytes() if is_row else file.read_bytes()
+                self.known[key] = digest(data)[:8]
         except OSError:
             return "unread"  # the episode that needs it says why
         return self.known[key]

@@ -94,9 +94,7 @@ class Stored:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.summary: dict[str, Any] = {}
-        with suppress(
-            OSError, ValueError, TypeError
-        ):  # an unfinished run has none, and a damaged one is redone
+        with suppress(OSError, ValueError, TypeError):  # it is missing until the end, or damaged
             self.summary = dict(json.loads((folder / "summary.json").read_bytes()))
         try:
             header = json.loads((folder / "settings.json").read_bytes())
@@ -113,9 +111,7 @@ class Stored:
             raise ValueError(
                 f"{folder} is in format {self.format}, and this version reads up to {FORMAT}: upgrade"
             )
-        named = (
-            one.get("precision") for one in (header, self.sources, self.summary)
-        )  # format 1 has the last two
+        named = (x.get("precision") for x in (header, self.sources, self.summary))  # format 1: the last two
         self.origin = Origin(self.settings, next((x for x in named if x in PRECISIONS[1:]), None), code)
 
     @cached_property
@@ -140,9 +136,7 @@ class Stored:
             parts = [part for part in stamp if theirs.get(part) != stamp[part]]
             parts += ["images"] * any(seen.setdefault(path, x) != x for path, x in hashes_of(record).items())
             for part in parts:
-                found.setdefault(part, []).append(
-                    f"episode {index} differs from the run that it was joined to"
-                )
+                found.setdefault(part, []).append(f"episode {index} differs from the rest of the run")
         return {part: shortened(items, 1) for part, items in found.items()}
 
 
@@ -195,7 +189,6 @@ def headline(summary: dict[str, Any]) -> str:
     else:
         line = "accuracy {accuracy:.2f} +- {ci95:.2f}% (95% interval, {episodes} episodes)".format(**summary)
     if missing := summary.get("missing"):
-        line += f"; {len(missing):,} missing: {', '.join(map(str, missing[:10]))}" + ", ..." * (
-            len(missing) > 10
-        )
+        shown = ", ".join(map(str, missing[:10])) + ", ..." * (len(missing) > 10)
+        line += f"; {len(missing):,} missing: {shown}"
     return line

@@ -66,9 +66,8 @@ class Claim:
         found = here.changes(theirs)
         if "settings" in found or (found and not thorough):
             return found
-        return replace(here, images=self.contents(stored.images)).changes(
-            replace(theirs, images=stored.images)
-        )
+        here = replace(here, images=self.contents(stored.images))
+        return here.changes(replace(theirs, images=stored.images))
 
     def default_folder(self) -> Path:
         """The one under runs/ that has this origin, or else a new one. It is named for reading."""
@@ -77,9 +76,7 @@ class Claim:
         name = f"{data}-{model}-{self.origin.settings['method']}-{config.ways}way-{config.shots}shot"
         name = re.sub(r"[^\w.-]+", "_", name)
         runs, near = [], None
-        for folder in sorted(
-            Path("runs").glob(f"{escape(name)}-*"), key=lambda x: x.stat().st_mtime, reverse=True
-        ):
+        for folder in sorted(Path("runs").glob(f"{escape(name)}-*"), key=lambda x: -x.stat().st_mtime):
             with suppress(results.NoRun):
                 runs.append(Stored(folder))
         for stored in sorted(runs, key=lambda x: x.origin.precision != self.origin.precision):

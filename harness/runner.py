@@ -105,9 +105,8 @@ class Run:
     def hashes(self, paths: list[str]) -> str:
         """Of these images, none of which may have changed since the run first met it."""
         now = replace(self.stored.origin, images=self.claim.contents(paths))
-        before = replace(
-            now, images={path: self.stored.images.setdefault(path, x) for path, x in now.images.items()}
-        )
+        met = {path: self.stored.images.setdefault(path, x) for path, x in now.images.items()}
+        before = replace(now, images=met)
         if changes := now.changes(before):
             raise ValueError(f"while the run went on, {changes['images']}: run the command again")
         return " ".join(now.images.values())
@@ -144,11 +143,8 @@ class Run:
         def accuracy(learner: Any, auxiliary: Any, support: Any) -> float:
             queries = learner.encode_queries(self.dataset.paths(self.episode.query))
             scores = classify(self.method, learner, auxiliary, support, queries, self.episode.seed)
-            return (
-                100
-                * int((scores.argmax(1).cpu() == torch.tensor(self.episode.query_labels)).sum())
-                / len(scores)
-            )
+            right = scores.argmax(1).cpu() == torch.tensor(self.episode.query_labels)
+            return 100 * int(right.sum()) / len(right)
 
         def report(parts: Any, number: int, step: Any) -> None:
             self.history.add(number, step)
@@ -196,11 +192,8 @@ class Run:
             "classes": len(self.dataset.classes),
             "images": self.dataset.size,
         }
-        summary = {
-            "format": results.FORMAT,
-            **figures,
-            "config": asdict(self.config) | {"method": self.method.name},
-        }
+        flags = asdict(self.config) | {"method": self.method.name}
+        summary = {"format": results.FORMAT, **figures, "config": flags}
         summary |= {**machine, "precision": self.precision, "data": data}
         summary["accepted"] = [one.get("changes") for one in stored.accepted]
         if team.rank == 0:

@@ -57,10 +57,8 @@ class Moment(NamedTuple):
 def aside(model: CLIP) -> Iterator[None]:
     """Inside, a model in training can be evaluated. The fit then goes on as if it had not been."""
     device = model.device
-    with (
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-        torch.no_grad(),
-    ):
+    gpus = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(gpus, device_type=device.type), torch.no_grad():
         model.eval()
         yield
         model.train()

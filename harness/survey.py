@@ -6,7 +6,9 @@ Installed libraries are known by name alone. An object's state is what pickle wo
 
 import dis
 import hashlib
+import math
 import os
+import random
 import sys
 import sysconfig
 from collections import Counter
@@ -14,8 +16,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from importlib import import_module
+from importlib.util import find_spec
 from inspect import isbuiltin, isclass, iscode, isfunction, ismethod, ismodule, signature, unwrap
 from pathlib import Path
+from pickle import PicklingError
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -25,6 +29,10 @@ import torch
 PROJECT = Path(__file__).resolve().parents[1]
 WRITES = ("append", "extend", "write", "writerow", "add_scalar")  # a log that is only added to is no input
 JUMPS = {*dis.hasjrel, *dis.hasjabs}
+INSTALLED = {"site-packages", "dist-packages"}
+GENERATORS = [vars(random)["_inst"], vars(np.random.mtrand)["_rand"]]  # the global ones, which no run keeps
+STANDARD = Path(sysconfig.get_path("stdlib")).resolve()
+WRAPPED = ("__wrapped__", "fget", "fn", "_init_fn")  # where decorators, properties and Triton keep a function
 
 
 def digest(data: str | bytes | memoryview) -> str:
@@ -34,16 +42,9 @@ def digest(data: str | bytes | memoryview) -> str:
 @cache
 def is_library(file: str) -> bool:
     path = Path(file).resolve()
-    if path.is_relative_to(PROJECT) and {"site-packages", "dist-packages"}.isdisjoint(
-        path.relative_to(PROJECT).parts
-    ):
+    if path.is_relative_to(PROJECT) and INSTALLED.isdisjoint(path.relative_to(PROJECT).parts):
         return path.is_relative_to(PROJECT / "plumbing")  # which computes nothing of a result
-    installed = {"site-packages", "dist-packages"}.intersection(path.parts)
-    return (
-        bool(installed)
-        or file.startswith("<frozen")
-        or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
-    )
+    return not INSTALLED.isdisjoint(path.parts) or file.startswith("<frozen") or path.is_relative_to(STANDARD)
 
 
 def from_library(x: Any) -> bool:
@@ -77,9 +78,8 @@ def narrow(name: str, value: Any, after: Sequence[tuple[str, Any]]) -> tuple[str
     of_library = False
     for i, (operation, key) in enumerate(after[:-1]):
         is_attribute = operation == "LOAD_ATTR"
-        is_item = operation == "LOAD_CONST" and (
-            after[i + 1][0] == "BINARY_SUBSCR" or after[i - 1][1] in ("get", "getenv")
-        )
+        looks_up = after[i + 1][0] == "BINARY_SUBSCR" or (i > 0 and after[i - 1][1] in ("get", "getenv"))
+        keys = range(len(value)) if value is sys.argv else value if isinstance(value, Mapping) else ()
         if is_attribute and ismodule(value):
             of_library = from_library(value)
             name, value = key, os.environ if key == "getenv" else getattr(value, key, None)
@@ -87,8 +87,9 @@ def narrow(name: str, value: Any, after: Sequence[tuple[str, Any]]) -> tuple[str
             name, value = key, vars(value)[key]
         elif is_attribute and key in WRITES and from_library(type(value)):
             return name, None
-        elif is_item and isinstance(value, Mapping) and isinstance(key, str) and key in value:
-            name, value, of_library = key, value[key], False
+        elif operation == "LOAD_CONST" and looks_up and key in keys:
+            name = key if isinstance(key, str) else f"{name}[{key}]"
+            value, of_library = value[key], False
         elif operation != "BINARY_SUBSCR" and not (key == "get" and isinstance(value, Mapping)):
             break
     return name, None if of_library or value is os.environ else value
@@ -107,12 +108,9 @@ class Survey:
         value = value.item() if isinstance(value, np.generic) else value
         if value is None or (ismodule(value) and from_library(value)):
             return
-        key, found = (
-            f"{owner}: {name}",
-            value
-            if isinstance(value, int | float) and np.isfinite(float(value))
-            else digest(self.describe(value)),
-        )
+        is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+        found = value if is_number else digest(self.describe(value))
+        key = f"{owner}: {name}"
         while self.parts.setdefault(key, found) != found:  # as for first.beta and second.beta
             key += "'"
 
@@ -137,41 +135,51 @@ class Survey:
         if isinstance(x, torch.Tensor):
             data = x.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data
             return f"{x.dtype} {tuple(x.shape)} {digest(data)}"
-        if type(x) in (list, tuple, set, frozenset, dict):
-            items = (
-                sorted(x, key=repr) if isinstance(x, set | frozenset) else x.items() if type(x) is dict else x
-            )
-            return digest(",".join(map(self.describe, items)))
-        if ismethod(x):
-            return self.describe((x.__func__, x.__self__))
+        if type(x) in (set, frozenset):
+            return self.describe(sorted(x, key=repr))
+        if type(x) in (list, tuple, dict):
+            return digest(",".join(map(self.describe, x.items() if type(x) is dict else x)))
         if isfunction(x) and not from_library(x):
             return self.function(x)
         if isclass(x):
             return x.__qualname__ if from_library(x) else self.own_class(x)
-        if from_library(x if isfunction(x) else type(x)):  # a decorator's, a property's or Triton's wrapper
-            inner = ["__wrapped__", "fget", "fn", "_init_fn"] + ["func"] * isinstance(x, cached_property)
-            for found in (getattr(x, name, None) for name in inner if callable(x) or hasattr(x, "__get__")):
-                if callable(found):
-                    return self.describe(found)
-        if isfunction(x) or ismodule(x) or (isbuiltin(x) and not isinstance(x.__self__, Mapping | list)):
-            return x.__name__
-        return self.instance(x)
+        if ismethod(x) or isbuiltin(x):
+            owner = x.__self__
+            is_global = owner is None or ismodule(owner) or any(owner is one for one in GENERATORS)
+            return x.__name__ if is_global else self.describe((getattr(x, "__func__", x.__name__), owner))
+        if isinstance(x, cached_property):
+            return self.describe(x.func)
+        may_wrap = callable(x) or isinstance(x, property | classmethod)
+        if may_wrap and from_library(x if isfunction(x) else type(x)):
+            for inner in (getattr(x, name, None) for name in WRAPPED):
+                if callable(inner):
+                    return self.describe(inner)
+        return x.__name__ if isfunction(x) or ismodule(x) else self.instance(x)
 
     def instance(self, x: Any) -> str:
         name = self.enter(x, type(x).__qualname__)
-        state = self.settings_of(x) or (
-            x.keywords | {"arguments": x.args, "of": x.func} if isinstance(x, partial) else None
-        )
-        if state is None and not isinstance(x, torch.device):
-            with suppress(TypeError, RuntimeError, AttributeError):  # an open file or a lock has no state
-                reduced = x.__reduce_ex__(4)
-                _, arguments, state, *items = (
-                    (None, reduced, None) if isinstance(reduced, str) else (*reduced, None)
-                )
-                self.parts[name] = self.describe([type(x), arguments, *(list(one or ()) for one in items)])
+        built_from, state = self.reduced(x)
+        self.parts[name] = self.describe(built_from)
         for key, value in state.items() if isinstance(state, dict) else [("state", state)]:
             self.note(name, key, value)
         return name
+
+    def reduced(self, x: Any) -> tuple[Any, Any]:
+        """What makes an object, and the state that it is then given."""
+        if settings := self.settings_of(x):
+            return None, settings
+        if isinstance(x, partial):
+            return x.func, x.keywords | {f"argument {i}": one for i, one in enumerate(x.args, 1)}
+        if isinstance(x, torch.device):  # which is the machine's
+            return None, None
+        try:
+            found = x.__reduce_ex__(4)
+        except (TypeError, RuntimeError, AttributeError, PicklingError):  # as for an open file or a lock
+            return type(x), None
+        if isinstance(found, str):
+            return found, None
+        arguments, state, items, pairs = [*found, None, None, None][1:5]
+        return [type(x), arguments, list(items or ()), list(pairs or ())], state
 
     def own_class(self, x: type) -> str:
         name = self.enter(x, x.__qualname__)
@@ -202,26 +210,31 @@ def inputs(x: FunctionType, steps: list[tuple[str, Any]]) -> Iterator[tuple[str,
     for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
         with suppress(ValueError):  # not yet assigned
             closed[name] = cell.cell_contents
+    scopes = {"LOAD_GLOBAL": x.__globals__, "LOAD_NAME": x.__globals__, "LOAD_DEREF": closed}
     modules = []
     for i, (operation, name) in enumerate(steps):
-        scope = {"LOAD_GLOBAL": x.__globals__, "LOAD_NAME": x.__globals__, "LOAD_DEREF": closed}.get(
-            operation, {}
-        )
-        if scope and name in scope:
-            yield (found := narrow(name, scope[name], steps[i + 1 : i + 9]))
-            modules += [found[1]] * ismodule(found[1])
+        if operation in scopes and name in scopes[operation]:
+            name, value = narrow(name, scopes[operation][name], steps[i + 1 : i + 9])
+            modules.append(value)
+            yield name, value
         elif operation == "IMPORT_NAME":
-            with suppress(ImportError, ValueError):
-                modules.append(import_module(name))
-    for module in modules:  # used as a whole, so any name in the function may be one of its own
-        for name in dict.fromkeys(
-            name for _, name in steps if isinstance(name, str) and not from_library(module)
-        ):
-            if name in vars(module) and not name.startswith("__"):
-                yield name, vars(module)[name]
-                modules += [vars(module)[name]] * (
-                    ismodule(vars(module)[name]) and vars(module)[name] not in modules
-                )
+            modules.append(own_module(name))
+    names = dict.fromkeys(name for _, name in steps if isinstance(name, str) and not name.startswith("__"))
+    for module in modules:  # one that is used as a whole, so any name in the function may be one of its own
+        if ismodule(module) and not from_library(module):
+            members = [(name, vars(module)[name]) for name in names if name in vars(module)]
+            known = set(map(id, modules))
+            modules += [value for _, value in members if ismodule(value) and id(value) not in known]
+            yield from members
+
+
+def own_module(name: str) -> Any:
+    """A library is not imported, since that can take seconds."""
+    with suppress(ImportError, ValueError):
+        spec = find_spec(name.partition(".")[0])
+        if spec and not (spec.origin and is_library(spec.origin)):
+            return import_module(name)
+    return None
 
 
 def survey(settings_of: Any, **roots: Any) -> dict[str, Any]:

@@ -95,12 +95,7 @@ class Job:
     def find_checkpoint(self, device: torch.device) -> train.Config:
         """Returns the config in the precision of the fit that goes on, if one does."""
         config, dataset = self.config, self.dataset
-        code = {
-            "begin": train.begin,
-            "fit": train.fit,
-            "support": StreamedSupport,
-            "prompts": episodes.Dataset,
-        }
+        code = {"begin": train.begin, "fit": train.fit, "views": StreamedSupport, "words": episodes.Dataset}
         here = origin.of_command(config, self.method, dataset, device, **code)
         hashes = origin.Contents(dataset.root)(path for paths in dataset.classes.values() for path in paths)
         here = replace(here, settings=here.settings | {"device": device.type}, images=hashes)
@@ -123,9 +118,8 @@ class Job:
         if self.held_out:
             thumbnails = checks.check_images(self.held_out, self.images)
             known = checks.are_known(self.held_out, thumbnails, dataset, self.thumbnails)
-            self.held_out, self.val_groups, self.kind = checks.without_known(
-                self.held_out, thumbnails, known, "held-out"
-            )
+            scored = checks.without_known(self.held_out, thumbnails, known, "held-out")
+            self.held_out, self.val_groups, self.kind = scored
         prompts = dataset.prompts(self.config.template, dataset.classes)
         for (name, paths), prompt in zip(dataset.classes.items(), prompts, strict=True):
             answer(f"{name}: {len(paths):,} image(s), {prompt!r}")
@@ -260,13 +254,8 @@ class Job:
             room.write(bytes(sum(p.nbytes for p in tuned) + 2**20))
             room.flush()
             fit = FastFit(train.fit, train.gradients)
-            fit(
-                self.learner,
-                auxiliary,
-                self.support(rng),
-                on_step=on_step,
-                resume=partial(state.resume, auxiliary),
-            )
+            resume = partial(state.resume, auxiliary)
+            fit(self.learner, auxiliary, self.support(rng), on_step=on_step, resume=resume)
         first_image = checks.keep(self.dataset, [i == 0 for i in range(self.dataset.size)])
         self.logits(first_image)  # so that a fit which diverged is never written
         if self.merge:  # so that the same command finishes a merge that is cut short

@@ -70,7 +70,7 @@ def of_copies(thumbnails: Sequence[Tensor]) -> Tensor:
         patterns = copies.patterns(thumbnails)
         unturned = patterns.mean(1)  # the same for every turn of an image
         for tree in range(TREES if count > LEAF else 1):
-            status.show(f"looking for copies: pass {tree + 1} over {count:,} images")
+            status.show(f"comparing {count:,} images: pass {tree + 1}")
             for rows in leaves(unturned, torch.arange(count), generator):
                 index = rows.tolist()
                 for i, close in zip(index, copies.closest(patterns[rows], patterns[rows], True), strict=True):
@@ -78,7 +78,7 @@ def of_copies(thumbnails: Sequence[Tensor]) -> Tensor:
         same: dict[bytes, int] = {}  # as of a flat colour, which has no pattern
         first = [same.setdefault(x.numpy().tobytes(), i) for i, x in enumerate(thumbnails)]
         for i, image in enumerate(thumbnails):
-            status.show(f"looking for copies: {i:,}/{count:,} images")
+            status.show(f"comparing images closely: {i:,}/{count:,}")
             copy = first[i] if first[i] < i else copies.first_copy(image, thumbnails, found[i])
             first[i] = i if copy < 0 else first[copy]
     return torch.tensor(first)

@@ -22,9 +22,8 @@ def find_images(paths: Iterable[str | Path]) -> list[Path]:
             raise ValueError("an image's path cannot be empty")
         path = Path(os.path.expanduser(given))
         # Windows' shells pass *.png on as it is. A name with brackets is first taken as a name.
-        for match in (
-            [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True))) or [path]
-        ):
+        matches = [] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        for match in matches or [path]:
             inside = [match / x for x in episodes.list_images(match)] if match.is_dir() else [match]
             if not inside and match == path:
                 raise FileNotFoundError(f"found no images in {path}")

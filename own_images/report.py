@@ -94,7 +94,7 @@ def show(
     balanced = fmean(shares[-1].values())
     answer(f"{kind} accuracy: {percents(overall)} of {dataset.size:,} images{change}")
     answer(f"95% interval: {low:.1f}% to {high:.1f}%; mean recall of the classes: {balanced:.2f}%")
-    answer(f"they are {count:,} group(s); copies, a subfolder or a lesion make one")
+    answer(f"they are {count:,} group(s), and each counts as one subject")
     answer(f"{kind} recall:")
     for name, values in recalls.items():
         answer(f"  {name}: {percents(values)} of {len(dataset.classes[name]):,}")

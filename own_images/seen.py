@@ -46,11 +46,8 @@ class Seen(NamedTuple):
         for x, label, name in zip(thumbnails, labels, names, strict=True):
             rows = self.labels == label  # a mirrored image may well belong to another class
             near = (BITS - signs(copies.turns(x)) @ known[rows].T) / 2 <= self.reach[rows]
-            found.append(
-                number(x.numpy().tobytes()) in exact
-                or number(name.encode(errors="replace")) in subjects
-                or bool(near.any())
-            )
+            same = number(x.numpy().tobytes()) in exact or number(name.encode(errors="replace")) in subjects
+            found.append(same or bool(near.any()))
         return found
 
 

@@ -71,7 +71,7 @@ def masks_among(root: Path, paths: list[str]) -> Iterator[str]:
     def keys(path: str, word: str = "") -> list[str]:
         stem = path.rpartition("/")[2].rpartition(".")[0].lower()
         stem = re.sub(rf"[\W_]*{word}([\W_]*\d+$)?[\W_]*", "", stem) if word else stem
-        return list(filter(None, [stem, "/".join(re.findall(r"\d+", path))]))
+        return list(filter(None, [re.sub(r"[\W_]", "", stem), "/".join(re.findall(r"\d+", path))]))
 
     index = defaultdict(list)
     for path in paths if markers else []:

@@ -20,9 +20,9 @@ def test_the_table_by_hand(capsys):
     compare.main(["lora", "a|b", "other"])
     out, err = capsys.readouterr()
     assert out.splitlines()[2:] == [
-        "| lora | lora | 5 | 3 | 70.00 ± 49.68 |  | 93.31 (Table 2) |",
-        "| a\\|b | vtt | 5 | 4 | 80.00 ± 34.37 | +4.00 ± 4.97 against lora, on 3 | 94.58 (Table 2) |",
-        "| other | vtt | 5 | 1 | 60.00 | refused: different episodes |  |",
+        "| lora | lora, seed 0 | 5 | 3 | 70.00 ± 49.68 |  | 93.31 (Table 2) |",
+        "| a\\|b | vtt, seed 0 | 5 | 4 | 80.00 ± 34.37 | +4.00 ± 4.97 against lora, on 3 | 94.58 (Table 2) |",
+        "| other | vtt, seed 1 | 5 | 1 | 60.00 | refused: different episodes |  |",
     ]
     assert "other is not paired" in err and "no run's folder" in refusal(compare.main, ["absent"])
 

@@ -1,6 +1,8 @@
+import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import train
@@ -9,7 +11,9 @@ from harness import origin
 from harness.survey import survey
 
 PROGRAM = """
-import argparse, functools, os
+import argparse, functools, os, sys
+from random import shuffle
+from numpy.random import rand
 import numpy as np, torch
 import train
 
@@ -45,7 +49,7 @@ class Loss(Base):
             return helper(image, **{}) * SCALE + sum(x + 13 for x in text) + cached()
         finally:
             print(NAME, args.t, table["t"], config, weights, array, smoothed)
-            print(os.environ.get("MY_T"), dict(key=1))
+            print(os.environ.get("MY_T"), dict(key=1), sys.argv[0], shuffle, rand)
 
 def unused():
     return 14
@@ -107,6 +111,11 @@ def test_a_named_variable_counts_and_its_text_is_not_stored(monkeypatch):
     before = surveyed(PROGRAM)
     monkeypatch.setenv("ANOTHER", "1")
     assert surveyed(PROGRAM) == before
+    random.random(), np.random.rand()
+    assert surveyed(PROGRAM) == before
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "argv", ["0.5"])
+        assert surveyed(PROGRAM) != before
     monkeypatch.setenv("MY_T", "secret")
     assert (after := surveyed(PROGRAM)) != before and "secret" not in str(after)
     assert after["Loss.forward: SCALE"] == 2.0
@@ -135,6 +144,11 @@ def test_lora_does_not_depend_on_vtts_code():
 
 def test_another_process_without_triton_finds_the_same():
     script = "import sys; sys.modules['triton'] = None; import train; from harness import origin; "
-    call = "origin.survey(origin.settings_of, run=train.run_episode, **vars(train.METHODS['vtt']))"
-    theirs = subprocess.check_output([sys.executable, "-c", f"{script}print({call})"], cwd=ROOT, text=True)
+    call = "origin.survey(origin.settings_of, run=train.run_episode, fast=origin.FastFit, "
+    call += "**vars(train.METHODS['vtt']))"
+    theirs = subprocess.check_output(
+        [sys.executable, "-c", f"{script}print({call}); assert 'torch._dynamo' not in sys.modules"],
+        cwd=ROOT,
+        text=True,
+    )
     assert theirs.strip() == str(eval(call))

@@ -54,7 +54,7 @@ def test_scoring_later_gives_the_fits_own_report(probe_job, tmp_path, capsys, me
     assert capsys.readouterr().out.splitlines() == [
         "validation accuracy: 85.71% of 7 images",
         "95% interval: 48.7% to 97.4%; mean recall of the classes: 87.50%",
-        "they are 7 group(s); copies, a subfolder or a lesion make one",
+        "they are 7 group(s), and each counts as one subject",
         "validation recall:",
         "  blue: 75.00% of 4",
         "  red: 100.00% of 3",
