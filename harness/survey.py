@@ -52,6 +52,8 @@ def from_library(x: Any) -> bool:
     if isfunction(x):
         return is_library(x.__code__.co_filename)
     name = x.__name__ if ismodule(x) else str(x.__module__)
+    if name == "__main__":  # whose file may be that of a profiler or a debugger
+        return False
     file = getattr(sys.modules.get(name), "__file__", None)
     if isclass(x) and name == "builtins":  # exec gives a user's class this module too
         return not any(map(isfunction, vars(x).values()))

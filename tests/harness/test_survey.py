@@ -1,3 +1,4 @@
+import cProfile
 import random
 import subprocess
 import sys
@@ -152,3 +153,8 @@ def test_another_process_without_triton_finds_the_same():
         text=True,
     )
     assert theirs.strip() == str(eval(call))
+
+
+def test_a_program_counts_under_a_profiler_too(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", cProfile)
+    assert surveyed(PROGRAM)["Base: margin"] == 0.2
