@@ -8,7 +8,7 @@ Each run is paired with the first above it that saw the same episodes: the diffe
 episode, which cancels how hard each one is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,6 +35,7 @@ class Run(results.Stored):
         if changes := self.mixture():
             raise ValueError(f"{folder} holds results from {in_words(changes)}")
         self.whole_origin = replace(self.origin, images=self.images)
+        self.has_accepted = any(str(one.get("changes")).startswith("other") for one in self.accepted)
         self.accuracies = [record["accuracy"] for record in self.records.values()]
 
     def source(self, key: str) -> str:
@@ -66,11 +67,25 @@ def table(folders: Sequence[Path]) -> str:
         precision = {"precision": run.origin.precision or "unknown"} if len(precisions) > 1 else {}
         shown = distinct[run] | precision
         method = ", ".join([run.settings["method"], *(f"{key} {x}" for key, x in shown.items())])
+        method += ", with an accepted change" * run.has_accepted
         cells = run.folder, method, run.settings["shots"], len(run.records)
         theirs = paper.figure(run.settings, run.summary)
         rows.append([*map(text, cells), estimate(run.accuracies), paired, theirs])
     header = ["Run", "Method", "Shots", "Episodes", "Accuracy, %", "Paired difference", "The paper's"]
     return console.table(header, rows)
+
+
+def find_runs(given: Iterable[Path]) -> list[Path]:
+    """A folder that is no run stands for the runs in it, as runs/table2 does."""
+    folders = []
+    for path in given:
+        inside = [x.parent for x in sorted(path.rglob("settings.json")) if results.record_files(x.parent)]
+        if not inside and path.exists():
+            say(f"left out, with no finished episode: {path}")
+        folders += [path] if path in inside or not path.exists() else inside
+    if not folders:
+        raise FileNotFoundError("found no run's folder with a finished episode")
+    return folders
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -81,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--plot", type=cli.path, metavar="FILE", help="draw accuracy against each number that the runs sweep")
     args = parser.parse_args(argv)
     with cli.plain_errors("interrupted"):
-        folders = list(map(Path, args.folders))
+        folders = find_runs(map(Path, args.folders))
         runs = list(map(Run, folders))
         if args.plot:
             figure = figures.new(7.5, 3.2, args.plot)

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -95,11 +96,13 @@ def distinctions(runs: Sequence[Any]) -> dict[Any, dict[str, Any]]:
         codes = [run.origin.code for run in alike if run.origin.code]
         parts = {key for key in set().union(*codes) if any(x.get(key) != codes[0].get(key) for x in codes)}
         numbers = {key for key in parts if all(isinstance(x.get(key), int | float) for x in codes)}
+        short = {key: key.rpartition(": ")[2] for key in sorted(numbers)}
+        labels = short if len(set(short.values())) == len(short) else {x: x.replace(": ", ".") for x in short}
         for run in alike:
             values = described[run] | {"model": run.source("model")}
             found[run] = {key: values[key] for key in sorted(keys) if values.get(key) is not None}
             if code := run.origin.code:
-                found[run] |= {key.rpartition(": ")[2]: code[key] for key in sorted(numbers)}
+                found[run] |= {label: code[key] for key, label in labels.items()}
                 found[run] |= {"code": run.origin.stamp()["code"][:6]} if parts - numbers else {}
     return found
 
@@ -113,7 +116,8 @@ def title(run: Any, distinct: dict[str, Any]) -> str:
 
 def find_baseline(run: Any, others: list[Any], baseline: str, distinct: dict[Any, dict[str, Any]]) -> Any:
     """The run beside `run` that `baseline` names, by method, folder or row; of several, the most alike."""
-    named = [x for x in others if baseline in (x.settings["method"], str(x.folder), title(x, distinct[x]))]
+    named = [x for x in others if baseline in (x.settings["method"], title(x, distinct[x]))]
+    named = named or [x for x in others if x.folder.resolve() == Path(baseline).resolve()]
     if run in named or not named:
         return None
     likeness = [sum(distinct[run].get(key) == value for key, value in distinct[x].items()) for x in named]
@@ -195,4 +199,6 @@ def note(runs: Sequence[Any]) -> str:
     counts = " to ".join(map(str, sorted({pick(len(run.records) for run in runs) for pick in (min, max)})))
     precisions = sorted({run.origin.precision for run in runs} - {None})
     mixed = f" The runs differ in precision: {', '.join(precisions)}." * (len(precisions) > 1)
+    if changed := sum(run.has_accepted for run in runs):
+        mixed += f" {changed} run(s) went on after an accepted change of code or images."
     return f"Accuracy in percent over {counts} episodes, with 95% intervals (Student's t).{mixed}"

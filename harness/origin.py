@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
@@ -87,7 +88,13 @@ def in_words(changes: dict[str, str]) -> str:
 
 
 def settings_of(config: Any) -> dict[str, Any] | None:
-    """Of a `train.Config`. Of anything else, None."""
+    """Of a `train.Config`, or of a program's own flags. Of anything else, None."""
+    if isinstance(config, Namespace):
+        return {
+            key: x
+            for key, x in vars(config).items()
+            if key not in ("episodes", "shard", "out", "accept_changes")
+        }
     if not is_dataclass(config) or not hasattr(config, "accept_changes"):
         return None
     return {x.name: getattr(config, x.name) for x in fields(config) if x.name not in NOT_SETTINGS}

@@ -15,7 +15,7 @@ import torch
 import backbones
 import episodes
 from clip import CLIP
-from harness import datasets, hardware, origin, results, settings
+from harness import datasets, hardware, origin, results, settings, survey
 from harness.datasets import images
 from harness.progress import Progress
 from harness.results import Record, Stored
@@ -207,6 +207,7 @@ def start(config: "Config", method: Any, first: int, **code: Any) -> Iterator[Ru
     """`code` names train.py's functions that run the method."""
     with ExitStack() as stack:
         stack.enter_context(hardware.own_random_state_and_gradients(config.device))
+        stack.callback(survey.remember_logs)
         run = Run(config, method, first, code, stack)
         try:
             yield run

@@ -9,24 +9,27 @@ import hashlib
 import math
 import os
 import random
+import re
 import sys
 import sysconfig
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
-from inspect import isbuiltin, isclass, iscode, isfunction, ismethod, ismodule, signature, unwrap
+from inspect import isbuiltin, isclass, iscode, isfunction, isgenerator, ismethod, ismodule, signature, unwrap
 from pathlib import Path
-from pickle import PicklingError
-from types import CodeType, FunctionType
+from pickle import PickleError
+from types import CodeType, FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 
 PROJECT = Path(__file__).resolve().parents[1]
+LOGS: dict[int, Any] = {}  # by id: containers that were empty until a run filled them, and so are no input
+EMPTY: list[Any] = []  # those that the last survey found empty
 WRITES = ("append", "extend", "write", "writerow", "add_scalar")  # a log that is only added to is no input
 JUMPS = {*dis.hasjrel, *dis.hasjabs}
 INSTALLED = {"site-packages", "dist-packages"}
@@ -80,11 +83,13 @@ def narrow(name: str, value: Any, after: Sequence[tuple[str, Any]]) -> tuple[str
     of_library = False
     for i, (operation, key) in enumerate(after[:-1]):
         is_attribute = operation == "LOAD_ATTR"
-        looks_up = after[i + 1][0] == "BINARY_SUBSCR" or (i > 0 and after[i - 1][1] in ("get", "getenv"))
+        looks_up = after[i + 1][0] == "BINARY_SUBSCR" or (i > 0 and after[i - 1][1] == "get")
         keys = range(len(value)) if value is sys.argv else value if isinstance(value, Mapping) else ()
         if is_attribute and ismodule(value):
             of_library = from_library(value)
-            name, value = key, os.environ if key == "getenv" else getattr(value, key, None)
+            name, value = key, getattr(value, key, None)
+        elif value is os.environ or id(value) in LOGS:
+            break
         elif is_attribute and not isclass(value) and key in getattr(value, "__dict__", ()):
             name, value = key, vars(value)[key]
         elif is_attribute and key in WRITES and from_library(type(value)):
@@ -94,7 +99,18 @@ def narrow(name: str, value: Any, after: Sequence[tuple[str, Any]]) -> tuple[str
             value, of_library = value[key], False
         elif operation != "BINARY_SUBSCR" and not (key == "get" and isinstance(value, Mapping)):
             break
-    return name, None if of_library or value is os.environ else value
+    return name, None if of_library and value is not os.environ and value is not os.getenv else value
+
+
+def constants(x: Any) -> dict[Any, Any]:
+    """The members of a small dict, tuple or list of numbers and strings. Of anything else, none."""
+    if not isinstance(x, dict | tuple | list) or len(x) > 16 or id(x) in LOGS:
+        return {}
+    members = (
+        dict(x) if isinstance(x, dict) else dict(zip(getattr(x, "_fields", range(len(x))), x, strict=True))
+    )
+    plain = all(isinstance(one, int | float | str) for pair in members.items() for one in pair)
+    return members if plain and not all(isinstance(one, str) for one in members.values()) else {}
 
 
 class Survey:
@@ -105,11 +121,22 @@ class Survey:
         self.parts: dict[str, Any] = {}
         self.seen: dict[int, tuple[str, Any]] = {}  # with the object, so that its id is not used again
         self.names = Counter[str]()
+        self.words: set[str] = set()  # every name and string met
+        self.tables: dict[str, Mapping[str, Any]] = {}  # the environment and modules, if used as a whole
 
     def note(self, owner: str, name: str, value: Any) -> None:
-        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, np.generic) or (isinstance(value, torch.Tensor) and not value.ndim):
+            value = value.item()
         if value is None or (ismodule(value) and from_library(value)):
             return
+        if ismodule(value) or value is os.environ or value is os.getenv:
+            table = (value.__name__, vars(value)) if ismodule(value) else ("environment", os.environ)
+            self.tables.setdefault(*table)
+            return
+        if members := constants(value):  # one by one, so that a table can show the one that is swept
+            for key, member in members.items():
+                self.note(owner, f"{name}[{key}]", member)
+            value = type(value), list(members)
         is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
         found = value if is_number else digest(self.describe(value))
         key = f"{owner}: {name}"
@@ -118,7 +145,11 @@ class Survey:
 
     def describe(self, x: Any) -> str:
         if x is None or type(x) in (bool, int, float, complex, str, type(...)):
+            self.words.update([x] * isinstance(x, str))
             return repr(x)
+        if isinstance(x, list | dict | set | deque) and (not x or id(x) in LOGS):
+            EMPTY.append(x)
+            return "empty"
         if id(x) not in self.seen:
             self.seen[id(x)] = "itself", x
             self.seen[id(x)] = self.describe_once(x), x
@@ -141,6 +172,10 @@ class Survey:
             return self.describe(sorted(x, key=repr))
         if type(x) in (list, tuple, dict):
             return digest(",".join(map(self.describe, x.items() if type(x) is dict else x)))
+        if isinstance(x, MappingProxyType | KeysView | ValuesView | ItemsView):
+            return self.describe(list(x.items() if isinstance(x, Mapping) else x))
+        if isgenerator(x):
+            return self.describe([instructions(x.gi_code), dict(getattr(x.gi_frame, "f_locals", {}))])
         if isfunction(x) and not from_library(x):
             return self.function(x)
         if isclass(x):
@@ -168,15 +203,19 @@ class Survey:
 
     def reduced(self, x: Any) -> tuple[Any, Any]:
         """What makes an object, and the state that it is then given."""
-        if settings := self.settings_of(x):
+        if (settings := self.settings_of(x)) is not None:
             return None, settings
         if isinstance(x, partial):
             return x.func, x.keywords | {f"argument {i}": one for i, one in enumerate(x.args, 1)}
         if isinstance(x, torch.device):  # which is the machine's
             return None, None
+        if isinstance(x, torch.jit.ScriptFunction | torch.jit.ScriptModule):
+            script: Any = x
+            graph = re.sub("#.*", "", str(script.inlined_graph))  # without the places in the source
+            return graph, dict(getattr(x, "state_dict", dict)())
         try:
             found = x.__reduce_ex__(4)
-        except (TypeError, RuntimeError, AttributeError, PicklingError):  # as for an open file or a lock
+        except (TypeError, RuntimeError, AttributeError, PickleError):  # as for an open file or a lock
             return type(x), None
         if isinstance(found, str):
             return found, None
@@ -213,21 +252,11 @@ def inputs(x: FunctionType, steps: list[tuple[str, Any]]) -> Iterator[tuple[str,
         with suppress(ValueError):  # not yet assigned
             closed[name] = cell.cell_contents
     scopes = {"LOAD_GLOBAL": x.__globals__, "LOAD_NAME": x.__globals__, "LOAD_DEREF": closed}
-    modules = []
     for i, (operation, name) in enumerate(steps):
         if operation in scopes and name in scopes[operation]:
-            name, value = narrow(name, scopes[operation][name], steps[i + 1 : i + 9])
-            modules.append(value)
-            yield name, value
+            yield narrow(name, scopes[operation][name], steps[i + 1 : i + 9])
         elif operation == "IMPORT_NAME":
-            modules.append(own_module(name))
-    names = dict.fromkeys(name for _, name in steps if isinstance(name, str) and not name.startswith("__"))
-    for module in modules:  # one that is used as a whole, so any name in the function may be one of its own
-        if ismodule(module) and not from_library(module):
-            members = [(name, vars(module)[name]) for name in names if name in vars(module)]
-            known = set(map(id, modules))
-            modules += [value for _, value in members if ismodule(value) and id(value) not in known]
-            yield from members
+            yield name, own_module(name)
 
 
 def own_module(name: str) -> Any:
@@ -241,7 +270,22 @@ def own_module(name: str) -> Any:
 
 def survey(settings_of: Any, **roots: Any) -> dict[str, Any]:
     """`settings_of` gives a `train.Config`'s settings, and None for anything else."""
+    EMPTY.clear()
     found = Survey(settings_of)
     for name, root in roots.items():
         found.note("method", name, root)
+    # Of a table that is used as a whole, each entry counts that a name or string in the code can ask for.
+    done: set[tuple[str, str]] = set()
+    while new := {(name, key) for name, x in found.tables.items() for key in found.words & x.keys()} - done:
+        done |= new
+        for name, key in sorted(pair for pair in new if not pair[1].startswith("__")):
+            found.note(name, key, found.tables[name][key])
     return {"Python": "{}.{}".format(*sys.version_info), **dict(sorted(found.parts.items()))}
+
+
+def remember_logs() -> None:
+    """After a run. A log is kept only as long as the program keeps it too."""
+    LOGS.update((id(x), x) for x in EMPTY if x)
+    EMPTY.clear()
+    for key in [key for key in LOGS if sys.getrefcount(LOGS[key]) <= 2]:
+        del LOGS[key]

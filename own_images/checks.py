@@ -102,7 +102,8 @@ def are_known(val: Dataset, thumbnails: list[Tensor], training: Dataset, theirs:
         ours = [x for x, its in zip(thumbnails, val_labels, strict=True) if its == label]
         copied += copies.are_copies(ours, [x for x, its in zip(theirs, labels, strict=True) if its == label])
     met = set(groups.subjects(training)) - {""}
-    return [copy or name in met for copy, name in zip(copied, groups.likely_subjects(val), strict=True)]
+    likely = groups.likely_subjects(val, training.root)
+    return [copy or not met.isdisjoint(names) for copy, names in zip(copied, likely, strict=True)]
 
 
 def without_known(

@@ -22,7 +22,7 @@ import probe
 import train
 from backbones import export
 from episodes import VIEWS
-from harness import hardware, origin, probing, settings
+from harness import hardware, origin, probing, settings, survey
 from harness.datasets import Dataset
 from harness.hardware.speed import FastFit
 from harness.progress import Progress
@@ -86,11 +86,21 @@ class Job:
             paths, self.images = list(self.images.offsets), Store(self.model.image_size)
             for path in paths:  # from here on, no image file is needed
                 self.images(path)
+        if not self.is_probe:  # what predict.py will add the LoRA to
+            self.plain = self.first_features(train.Learner(self.model, config))
         self.learner = method.learner(self.model, config)
         self.learner.load_image = lambda path, size: self.images(path)
         self.card = adapter.new_card(self.model, sha256, config, method.name, self.dataset.names)
         self.status = Progress(None, config, [], device)
         self.misplaced = ""
+
+    @torch.no_grad()
+    def first_features(self, learner: train.Learner) -> Tensor:
+        """Of the first image and the classes, before any tuning."""
+        learner.load_image = lambda path, size: self.images(path)
+        if not hasattr(learner, "class_prompts"):
+            learner.reset(self.dataset.prompts(self.config.template, self.dataset.classes))
+        return torch.cat([learner.encode_files(self.dataset.labelled()[0][:1]), learner.encode_text().final])
 
     def find_checkpoint(self, device: torch.device) -> train.Config:
         """Returns the config in the precision of the fit that goes on, if one does."""
@@ -135,6 +145,7 @@ class Job:
             figures = self.fit_probe() if self.is_probe else self.tune(auxiliary, rng)
         with atomic(self.folder / adapter.REPORT, room=self.folder.resolve().parent) as partial:
             partial.write_text("\n".join(report.KEPT.get()) + "\n", "utf-8", "backslashreplace")
+        survey.remember_logs()
         if self.merge:
             adapter.write_merged(self.folder, self.model)
         if not self.is_probe:
@@ -239,6 +250,11 @@ class Job:
         tuned = self.learner.parameters()
         if not tuned or set(tuned) != set(lora.parameters(self.model)):
             raise ValueError(f"an adapter holds LoRA alone, so what {self.method.name} tunes cannot be saved")
+        ours = self.first_features(self.learner)
+        if ours.shape != self.plain.shape or (ours - self.plain).norm() > 0.03 * ours.norm():
+            raise ValueError(
+                f"{self.method.name} changes the features by more than LoRA, so it cannot be saved"
+            )
         untuned = self.logits(self.held_out) if self.held_out else None
         state = self.checkpoint
         state.adopt(self.identity(auxiliary))

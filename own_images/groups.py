@@ -4,17 +4,20 @@ A subfolder within a class, a lesion or a patient in a label table, and a set of
 """
 
 import os
+import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from episodes import SUFFIXES
 from harness.datasets import Dataset, copies, images, layouts
-from harness.datasets.tables import find_tables, read_columns
+from harness.datasets.tables import find_tables, read_rows
 from plumbing.console import StatusLine
 
-SUBJECTS = [["image_id", "lesion_id"], ["image", "lesion_id"], ["Image Index", "Patient ID"]]
+SUBJECTS = ["lesion_id", "lesion id", "subject_id", "subject id", "patient_id", "patient id"]  # the last wins
+NAMES_IMAGE = re.compile(r"(?i)^(ima?ge?|photo|picture|file|path|name)[ _]?(id|index|name|path|file)?$")
 LEAF = 2048  # images that are all compared with each other
 TREES = 6
 
@@ -32,24 +35,51 @@ def subfolders(dataset: Dataset) -> list[str]:
     return names
 
 
-def subjects(dataset: Dataset) -> list[str]:
-    """A name for each image's subject, in the order of `labelled`. It is empty where none is known."""
+def stem(path: str) -> str:
+    path = path.replace("\\", "/").lower()
+    return path.rpartition(".")[0] if path.endswith(SUFFIXES) else path
+
+
+def listed_subjects(roots: Sequence[Path]) -> dict[str, str]:
+    """From the tables in and beside these folders. Images are named with their class's folder, or without."""
+    folders = [x for root in roots for x in (root.resolve().parent, *layouts.walk(root, 3))]
+    found: dict[str, str] = {}
+    for column in SUBJECTS:
+        for file in find_tables(dict.fromkeys(folders), [column]):
+            rows = [row for _, row in read_rows(file, [column])]
+            start = next((i for i, row in enumerate(rows) if column in map(str.lower, row)), len(rows))
+            for header in rows[start : start + 1]:
+                place = [cell.lower() for cell in header].index(column)
+                naming = [i for i, cell in enumerate(header) if NAMES_IMAGE.search(cell)]
+                for row in (row for row in rows[start + 1 :] if len(row) > place and row[place]):
+                    cells = (stem(row[i]) for i in naming if i < len(row))
+                    found |= {
+                        key: row[place]
+                        for x in cells
+                        for key in (x.rpartition("/")[2], "/".join(x.split("/")[-2:]))
+                    }
+    return found
+
+
+def subjects(dataset: Dataset, *more: Path) -> list[str]:
+    """A name for each image's subject, in the order of `labelled`. It is empty where none is known.
+
+    `more` are other folders whose tables may list these images.
+    """
     paths = [path for paths in dataset.classes.values() for path in paths]
-    ids: dict[str, str] = {}
-    for columns in SUBJECTS:
-        for file in find_tables(layouts.walk(dataset.root, 5 if dataset.benchmark else 2), columns):
-            ids |= {PurePosixPath(x).stem.lower(): subject for _, (x, subject) in read_columns(file, columns)}
+    listed = listed_subjects([*more, dataset.root])
     by_table = dataset.benchmark in layouts.TABLES  # whose folders are only the parts of a download
     folders = [""] * len(paths) if by_table else subfolders(dataset)
     boxed = (str(file) * part.startswith("xywh") for file, part in map(images.split, map(Path, paths)))
-    named = (ids.get(PurePosixPath(path).stem.lower(), "") for path in paths)
+    ends = (stem(path).split("/")[-2:] for path in paths)
+    named = (listed.get("/".join(end)) or listed.get(end[-1], "") for end in ends)
     return [name or folder or file for name, folder, file in zip(named, folders, boxed, strict=True)]
 
 
-def likely_subjects(val: Dataset) -> list[str]:
-    """To look up among a training set's. A class's only folder may be a subject there."""
-    parents = (path.split("/")[1:-1][-1:] for paths in val.classes.values() for path in paths)
-    return [name or "".join(parent) for name, parent in zip(subjects(val), parents, strict=True)]
+def likely_subjects(val: Dataset, *more: Path) -> list[list[str]]:
+    """For each image, what to look up among a training set's subjects: its own, and its folders."""
+    folders = (path.split("/")[1:-1] for paths in val.classes.values() for path in paths)
+    return [[name, *parts] for name, parts in zip(subjects(val, *more), folders, strict=True)]
 
 
 def leaves(x: Tensor, rows: Tensor, generator: torch.Generator) -> Iterator[Tensor]:

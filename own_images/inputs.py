@@ -22,7 +22,9 @@ def find_images(paths: Iterable[str | Path]) -> list[Path]:
             raise ValueError("an image's path cannot be empty")
         path = Path(os.path.expanduser(given))
         # Windows' shells pass *.png on as it is. A name with brackets is first taken as a name.
-        matches = [] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        base = next((folder for folder in path.parents if folder.is_dir()), path)
+        pattern = os.path.join(glob.escape(str(base)), path.relative_to(base))
+        matches = [] if path.exists() else sorted(map(Path, glob.glob(pattern, recursive=True)))
         for match in matches or [path]:
             inside = [match / x for x in episodes.list_images(match)] if match.is_dir() else [match]
             if not inside and match == path:

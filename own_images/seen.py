@@ -39,15 +39,17 @@ class Seen(NamedTuple):
     bits: Tensor  # (n, BITS / 8)
     reach: Tensor  # the bits in which a copy may differ: fewer than any other photo of its class does
 
-    def recognises(self, thumbnails: Sequence[Tensor], labels: list[int], names: Sequence[str]) -> list[bool]:
+    def recognises(
+        self, thumbnails: Sequence[Tensor], labels: list[int], names: list[list[str]]
+    ) -> list[bool]:
         known = torch.from_numpy(np.unpackbits(self.bits.numpy(), 1)).float() * 2 - 1
         exact, subjects = set(self.exact.tolist()), set(self.subjects.tolist()) - {number(b"")}
         found = []
-        for x, label, name in zip(thumbnails, labels, names, strict=True):
+        for x, label, likely in zip(thumbnails, labels, names, strict=True):
             rows = self.labels == label  # a mirrored image may well belong to another class
             near = (BITS - signs(copies.turns(x)) @ known[rows].T) / 2 <= self.reach[rows]
-            same = number(x.numpy().tobytes()) in exact or number(name.encode(errors="replace")) in subjects
-            found.append(same or bool(near.any()))
+            is_met = any(number(name.encode(errors="replace")) in subjects for name in likely)
+            found.append(is_met or number(x.numpy().tobytes()) in exact or bool(near.any()))
         return found
 
 

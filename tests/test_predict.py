@@ -145,7 +145,7 @@ def test_out_replaces_only_our_own_labels(command, tmp_path, content, replaced):
 
 
 def test_a_wildcard_is_expanded_unless_a_file_has_that_name(tmp_path):
-    make_images(tmp_path, {".": 2})
+    tmp_path = make_images(tmp_path / "roll [1]", {".": 2})
     assert predict.find_images([tmp_path / "[01].png"]) == [tmp_path / "0.png", tmp_path / "1.png"]
     (tmp_path / "[01].png").touch()
     assert predict.find_images([tmp_path / "[01].png"]) == [tmp_path / "[01].png"]

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, combinations, islice
 from pathlib import Path
 
@@ -62,11 +62,11 @@ def is_flat(file: Path) -> bool:
     return bool(np.sort(np.unique(pixels, axis=0, return_counts=True)[1])[-8:].sum() > 0.9 * 1024)
 
 
-def masks_among(root: Path, paths: list[str]) -> Iterator[str]:
+def masks_among(root: Path, paths: list[str], markers: Sequence[str] = ()) -> Iterator[str]:
     """A mask is flat, and is named like a photo of its class but for one word: 7_mask.png, masks/7.png."""
     shapes = set(re.sub(r"\d+", "", "\0".join(paths).lower()).split("\0"))
     counts = Counter(word for shape in shapes for word in set(words(shape)))
-    markers = [word for word, count in counts.most_common(20) if count < len(shapes)]
+    markers = markers or [word for word, count in counts.most_common(20) if count < len(shapes)]
 
     def keys(path: str, word: str = "") -> list[str]:
         stem = path.rpartition("/")[2].rpartition(".")[0].lower()
@@ -89,7 +89,12 @@ def masks_among(root: Path, paths: list[str]) -> Iterator[str]:
 
 
 def without_masks(root: Path, classes: Classes) -> Classes:
-    if masks := {path for paths in classes.values() for path in masks_among(root, paths)}:
+    masks = {path for paths in classes.values() for path in masks_among(root, paths)}
+    # A folder beside the classes that is named for them may hold any class's masks.
+    for name in (name for name in classes if re.search("(?i)mask|segm|annot|label", name)):
+        others = [x for other in classes if other != name for x in classes[other]]
+        masks |= {x for x in masks_among(root, others + classes[name], words(name)) if x.startswith(name)}
+    if masks:
         say(f"left out: {len(masks):,} mask(s) of other images, such as {root / min(masks)}")
     return {name: [x for x in paths if x not in masks] for name, paths in classes.items()}
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from conftest import refusal
@@ -58,3 +60,13 @@ def test_rows_show_a_swept_value_other_code_and_another_precision(capsys):
 def test_a_gain_is_never_taken_over_other_images():
     write_run("a", [50], method="lora"), write_run("b", [60], image="1")
     assert "shares no episodes" in refusal(compare.main, ["a", "b", "--baseline", "lora"])
+
+
+@pytest.mark.usefixtures("elsewhere")
+def test_two_constants_of_one_name_a_nested_folder_and_a_baseline_as_a_shell_spells_it(capsys):
+    write_run("runs/lora", [1], method="lora"), Path("runs/figures").mkdir()
+    for i, (a, b) in enumerate([(1, 10), (1, 20), (2, 10)]):
+        write_run(f"runs/sweep/{i}", [2], code={"Pull: weight": a, "Push: weight": b})
+    compare.main(["runs/figures", "runs/lora", "runs/sweep", "--baseline", "./runs/lora/"])
+    out = capsys.readouterr().out
+    assert "Pull.weight = 1, Push.weight = 20" in out and out.count("gain over LoRA | +1.00") == 3

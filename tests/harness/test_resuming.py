@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,7 @@ def test_a_harmless_change_is_accepted_once_and_recorded(flags, changed):
     summary = train.run(train.configure(**flags | {"episodes": 5}))
     (accepted,) = json.loads(Path(flags["out"], "settings.json").read_text())["accepted"]
     assert accepted["episodes"] == [0, 1, 2] and summary["accepted"] == [accepted["changes"]]
+    assert "with an accepted change" in compare.table([Path(flags["out"])])
     assert summary["episodes"] == len(compare.Run(Path(flags["out"])).records) == 5
 
 
@@ -92,3 +94,25 @@ def test_a_finished_run_is_drawn_whatever_the_code_is_now(flags, monkeypatch, ca
     assert "other code" in refusal(lost_layers.main, argv(flags | {"episodes": 4}))
     episode.main(argv({"out": flags["out"], "device": "cpu"}))
     assert "the run recorded" in capsys.readouterr().out
+
+
+class Logging(torch.nn.Module):
+    def __init__(self, log, options):
+        super().__init__()
+        self.log = log
+        self.options = options
+
+    def forward(self, image_layers, text_layers):
+        self.log["loss"].append(len(image_layers))
+        return self.options.get("t", 1) + 0 * image_layers.sum()
+
+
+def test_what_a_run_fills_is_a_log_and_what_the_program_fills_is_not(flags):
+    log, options = defaultdict(list), {}
+    method = train.Method("mine", train.LoRALearner, lambda *_: Logging(log, options))
+    for count in (1, 2):
+        train.run(train.configure(**flags | {"episodes": count}), method)
+    assert len(log["loss"]) == 2 * 4
+    options["t"] = 2
+    with pytest.raises(ValueError, match="other code"):
+        train.run(train.configure(**flags), method)

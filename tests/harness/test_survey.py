@@ -158,3 +158,33 @@ def test_another_process_without_triton_finds_the_same():
 def test_a_program_counts_under_a_profiler_too(monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", cProfile)
     assert surveyed(PROGRAM)["Base: margin"] == 0.2
+
+
+@pytest.mark.parametrize(
+    "held, read",
+    [
+        ("os.environ['MY_T'] = 'VALUE'; NAME = 'MY_T'", "(lambda name: os.getenv(name))(NAME)"),
+        ("x = types.ModuleType('mine'); x.t = VALUE; KEY = 't'", "getattr(x, KEY)"),
+        ("x = types.MappingProxyType({'t': VALUE})", "max(x.items())"),
+        ("x = {'t': VALUE}.values()", "max(x)"),
+        ("x = (t for t in [VALUE])", "next(x)"),
+        ("x = torch.jit.trace(lambda y: VALUE * y, torch.ones(1))", "x"),
+        ("x = argparse.Namespace(t=VALUE, episodes=EPISODES)", "print(x)"),
+    ],
+)
+def test_other_ways_to_hold_a_constant(monkeypatch, held, read):
+    monkeypatch.setenv("MY_T", "")
+    program = f"import argparse, os, types, torch\n{held}\nroot = lambda: {read}"
+    first, again, other = (
+        surveyed(program.replace("VALUE", t).replace("EPISODES", n)) for t, n in ("12", "13", "42")
+    )
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    "held", ["(1, T)", "{'a': 1, 'b': T}", "namedtuple('P', 'a b')(1, T)", "torch.tensor(T)"]
+)
+def test_a_swept_number_in_a_container_is_the_only_difference(held):
+    program = f"import torch\nfrom collections import namedtuple\nx = {held}\nroot = lambda: print(x)"
+    first, second = (surveyed(program.replace("T)", f"{t})").replace("T}", f"{t}}}")) for t in (2, 3))
+    assert [(first[key], second[key]) for key in first if first[key] != second[key]] == [(2, 3)]

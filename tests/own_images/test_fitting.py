@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 import episodes
@@ -136,3 +137,17 @@ def test_a_file_managers_litter_is_passed_over_and_a_hidden_note_is_not(job):
     train.main([*argv(job), "--overwrite"])
     (job["save"] / ".notes").touch()
     assert "holds .notes" in refusal(train.main, [*argv(job), "--overwrite"])
+
+
+def test_a_learner_whose_features_predict_could_not_repeat_is_not_saved(flags, tmp_path):
+    def without_a_block(model, config):
+        model.text.blocks[0] = torch.nn.Identity()
+        return train.LoRALearner(model, config)
+
+    class Negated(train.LoRALearner):
+        def pixels(self, images):
+            return -super().pixels(images)
+
+    for learner in (without_a_block, Negated):
+        with pytest.raises(ValueError, match="by more than LoRA, so it cannot be saved"):
+            train.save(train.configure(**flags), tmp_path / "a", method=train.Method("mine", learner))

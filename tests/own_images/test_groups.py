@@ -108,3 +108,17 @@ def test_the_estimate_is_for_new_subjects(tiny_clip, tmp_path, capsys, place, co
     assert count - 6 <= figures["cv_groups"] <= count and (figures["cv_accuracy"][1] < 60) == (count == 15)
     assert (saved := (tmp_path / "p/report.txt").read_text()) == capsys.readouterr().out
     assert f"they are {figures['cv_groups']} group(s)" in saved
+
+
+@pytest.mark.parametrize("place", ["table.csv", "train/table.csv"])
+@pytest.mark.parametrize("header, folder", [("Patient ID;filename", ""), ("lesion_id;path", "train/a/")])
+def test_a_table_in_or_beside_the_folder_names_the_subjects_of_val_too(tmp_path, place, header, folder):
+    rows = [
+        header,
+        *(f"{subject};{folder}{i}.png" for i, subject in enumerate(["p", "p", "", "q", "p", "r"])),
+    ]
+    files = {f"{'train' if i < 4 else 'val'}/a/{i}.png": photo(i) for i in range(6)}
+    build(put_photos(tmp_path, files), [], {place: "\n".join(rows)})
+    fit, val = (datasets.load(str(tmp_path / split)) for split in ("train", "val"))
+    assert groups.subjects(fit) == ["p", "p", "", "q"]
+    assert groups.likely_subjects(val, fit.root) == [["p"], ["r"]]

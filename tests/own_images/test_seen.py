@@ -12,7 +12,10 @@ def test_a_saved_classifier_leaves_its_training_images_out_of_val(tiny_clip, tmp
     config = train.configure(data=put_photos(tmp_path / "fit", ours), model=tiny_clip, method=method, steps=1)
     train.save(config, tmp_path / "kept")
     known = {"a/small.jpg": photo(0, 0).resize((50, 50)), "a/mirrored.png": ImageOps.mirror(photo(0, 1))}
-    known |= {"b/bright.png": ImageEnhance.Brightness(photo(1, 2)).enhance(1.2), "b/p10/new.png": photo(9)}
+    known |= {
+        "b/bright.png": ImageEnhance.Brightness(photo(1, 2)).enhance(1.2),
+        "b/p10/scans/new.png": photo(9),
+    }
     new = {f"{name}/{i}.png": photo(c, i, 7) for c, name in enumerate("ab") for i in range(20)}
     classifier = predict.Classifier.load(tmp_path / "kept")
     capsys.readouterr()

@@ -81,3 +81,9 @@ def test_a_split_among_the_classes_and_other_files_are_left_out_and_named(tmp_pa
     assert datasets.load(str(tmp_path)).classes == {"blue": ["blue/0.png"], "red": ["red/0.png"]}
     err = capsys.readouterr().err
     assert "left out: valid, with class folders" in err and "2 file(s) of other kinds" in err
+
+
+def test_a_folder_of_masks_beside_the_classes_is_no_class(tmp_path):
+    pictures = {f"{name}/{name}{i}.jpg": photo(i) for name in ("cat", "dog") for i in range(3)}
+    put_photos(tmp_path, pictures | {f"masks/{path[4:-4]}.png": shape(0) for path in pictures})
+    assert list(datasets.load(str(tmp_path)).for_episodes(2, 1).classes) == ["cat", "dog"]
