@@ -18,7 +18,7 @@ from plumbing.console import StatusLine
 
 SUBJECTS = ["lesion_id", "lesion id", "subject_id", "subject id", "patient_id", "patient id"]  # the last wins
 NAMES_IMAGE = re.compile(r"(?i)^(ima?ge?|photo|picture|file|path|name)[ _]?(id|index|name|path|file)?$")
-LEAF = 2048  # images that are all compared with each other
+LEAF = 512  # images that are all compared with each other
 TREES = 6
 
 
