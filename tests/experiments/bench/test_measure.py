@@ -1,5 +1,6 @@
 from functools import partial
 
+import pytest
 import torch
 
 from experiments.bench import measure
@@ -36,3 +37,12 @@ def test_the_speeds_in_a_race_are_against_the_first(monkeypatch, capsys):
         "| slow | 8.00 | 6.00 to 10.00 | 1.00 x | 0 |",
         "| fast | 2.00 | 1.00 to 3.00 | 4.00 x | 0 |",
     ]
+
+
+def test_a_wrong_answer_is_not_timed(capsys):
+    exact, near = torch.tensor([3.0, 4.0]), torch.tensor([3.0, 4.5])  # 0.5 away, at a length of 5
+    measure.agree("ours", [exact, near], [exact, exact], 0.11)
+    assert capsys.readouterr().out == "ours: relative error 1.0e-01\n"
+    for wrong in (near, exact * torch.nan):
+        with pytest.raises(FloatingPointError, match="above the 9e-02 allowed"):
+            measure.agree("ours", [exact, wrong], [exact, exact], 0.09)
