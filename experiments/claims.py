@@ -83,7 +83,7 @@ def recipes_table(fast: Arms, paper: Arms) -> str:
 
 def draw(figure: Any, arms: Arms) -> dict[str, Any]:
     numbers = {arm: lost_layers.summarise(arms[arm]) for arm in ("lora", "vtt")}
-    for axes, (arm, found) in zip(figure.subplots(1, 2), numbers.items(), strict=True):
+    for axes, (arm, found) in zip(figure.subplots(1, 2, sharey=True), numbers.items(), strict=True):
         lost_layers.draw(axes, found)
         axes.set_title(f"after {ARMS[arm]}: {found['episodes']} episodes")
     return numbers

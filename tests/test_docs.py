@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import backbones
 import train
 from conftest import ROOT, examples, make_images
-from experiments import compare, lost_layers, pairs, paper
+from experiments import claims, compare, lost_layers, pairs, paper
 from harness import datasets
 
 
@@ -67,13 +67,23 @@ def test_the_docs_table_8_is_what_the_records_give(model):
     assert " / ".join(paper.full_and_masked(run.settings, run.summary)) in row and "seeded draw" in printed
 
 
-@pytest.mark.parametrize("page, rows", [("README.md", 3), ("docs/results.md", 9)])
-def test_the_docs_pairs_are_what_the_records_give(page, rows):
+def test_the_docs_pairs_are_what_the_records_give():
     runs = {name: compare.Run(ROOT / "docs/records/pairs-clip-b32" / name) for name in pairs.ARMS}
-    printed = pairs.report(pairs.summarise(runs), runs["lora"]).splitlines()
-    lines = (ROOT / page).read_text("utf-8").splitlines()
-    shown = lines[lines.index(printed[0]) :][: rows + 2]
-    assert set(shown) <= set(printed) and any(line.startswith("| VtT minus LoRA") for line in shown)
+    table = pairs.report(pairs.summarise(runs), runs["lora"]).split("\n\n")[0]
+    assert "| VtT minus LoRA" in table and table in (ROOT / "docs/results.md").read_text("utf-8")
+
+
+def test_the_docs_claims_are_what_the_records_give(tmp_path, capsys):
+    claims.main(["--records", str(ROOT / "docs/records"), "--plot", str(tmp_path / "figure1.png")])
+    *tables, _ = capsys.readouterr().out.split("\n\n")
+    page, readme = ((ROOT / name).read_text("utf-8") for name in ("docs/results.md", "README.md"))
+    assert len(tables) >= 2 and all(table in page for table in tables)
+    drawn = [json.loads((x / "figure1.json").read_text()) for x in (tmp_path, ROOT / "docs/records/fast")]
+    assert drawn[0]["vtt"]["without_layer"] == pytest.approx(drawn[1]["vtt"]["without_layer"])
+    headlines = re.findall(
+        r"[+-][\d.]+ ± [\d.]+", readme[readme.index("| The paper's claim") :].split("\n\n")[0]
+    )
+    assert headlines and all(figure in page for figure in headlines)
 
 
 def test_the_docs_episode_in_both_precisions_is_what_the_records_give():
