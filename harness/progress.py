@@ -15,7 +15,7 @@ LOOKUP = 0.002  # an episode whose features are all known, as a share of one tha
 
 
 def trial_command(config: Any) -> str:
-    """train.py's quick preset on this run's data and model, with episodes no larger than the usual."""
+    """One episode of the fast preset on this run's data and model, no larger than the usual one."""
     words = ["python", "train.py"]
     for item in fields(config):
         value = getattr(config, item.name)
@@ -24,7 +24,7 @@ def trial_command(config: Any) -> str:
         if smaller or (source and value != item.default) or (item.name, value) == ("method", "lora"):
             flag = "--" + item.name.replace("_", "-")
             words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
-    return shlex.join([*words, "--preset", "quick"])
+    return shlex.join([*words, "--preset", "fast", "--episodes", "1"])
 
 
 class Progress(StatusLine):
@@ -34,7 +34,7 @@ class Progress(StatusLine):
         super().__init__()
         self.total, self.steps, self.accuracies = total or 1, config.steps, accuracies
         self.in_episodes = total is not None
-        self.trial = trial_command(config) if self.in_episodes else "this command with --preset quick"
+        self.shorter = trial_command(config) if self.in_episodes else "--preset fast, or --method probe"
         self.stored = len(accuracies)  # by an earlier process
         self.share_encoded = 0.0  # untuned: the share of the images that an episode reads, and keeps
         self.ends = deque([time.monotonic()], maxlen=5)  # of this process's latest episodes
@@ -61,7 +61,7 @@ class Progress(StatusLine):
         left = seconds * (self.steps * (self.total - len(self.accuracies)) - step)
         self.note(f"a step takes {seconds:.1f} s on this CPU, so training needs {duration(left)} more")
         if left > 3600:
-            self.note(f"use a GPU, or for a trial that takes minutes: {self.trial}")
+            self.note(f"use a GPU, or for less work: {self.shorter}")
 
     def episode(self, accuracy: float) -> None:
         self.accuracies.append(accuracy)

@@ -24,14 +24,14 @@ def test_time_left_ignores_episodes_of_an_earlier_process(monkeypatch, capsys):
 
 
 def test_the_trial_of_a_baseline_is_the_baseline():
-    assert progress.trial_command(train.Config(method="lora")).endswith("--method lora --preset quick")
+    assert "--method lora --preset fast" in progress.trial_command(train.Config(method="lora"))
 
 
 @pytest.mark.parametrize(
     "total, forecast",
     [
         (None, ["49 min more"]),
-        (800, ["28 days more", "python train.py --shots 1 --data 'my leaves' --preset quick"]),
+        (800, ["28 days more", "python train.py --shots 1 --data 'my leaves' --preset fast --episodes 1"]),
     ],
 )
 def test_the_forecast_is_measured_and_said_once(monkeypatch, capsys, total, forecast):
@@ -39,7 +39,7 @@ def test_the_forecast_is_measured_and_said_once(monkeypatch, capsys, total, fore
     for step in [1, 2, 3, 4, 1, 2, 3]:
         monkeypatch.setattr(time, "monotonic", lambda step=step: 500 + 12 * step)
         status.step(step)
-    said = [line for line in capsys.readouterr().err.splitlines() if "takes" in line]
+    said = [line for line in capsys.readouterr().err.splitlines() if "CPU" in line or "GPU" in line]
     assert said[0].startswith("a step takes 12.0 s on this CPU")
     assert all(line.endswith(end) for line, end in zip(said, forecast, strict=True))
 
