@@ -40,24 +40,28 @@ def stem(path: str) -> str:
     return path.rpartition(".")[0] if path.endswith(SUFFIXES) else path
 
 
+def images_in_table(file: Path, column: str) -> Iterator[tuple[str, str]]:
+    """(image, subject) for each row whose `column` is filled, once for each column that names images."""
+    rows = (row for _, row in read_rows(file, [column]))
+    header = next((row for row in rows if column in map(str.lower, row)), None)  # past any title
+    if header is None:
+        return
+    place = [cell.lower() for cell in header].index(column)
+    naming = [i for i, cell in enumerate(header) if NAMES_IMAGE.search(cell)]
+    for row in rows:
+        if len(row) > place and row[place]:
+            yield from ((row[i], row[place]) for i in naming if i < len(row))
+
+
 def listed_subjects(roots: Sequence[Path]) -> dict[str, str]:
     """From the tables in and beside these folders. Images are named with their class's folder, or without."""
     folders = [x for root in roots for x in (root.resolve().parent, *layouts.walk(root, 3))]
     found: dict[str, str] = {}
     for column in SUBJECTS:
         for file in find_tables(dict.fromkeys(folders), [column]):
-            rows = [row for _, row in read_rows(file, [column])]
-            start = next((i for i, row in enumerate(rows) if column in map(str.lower, row)), len(rows))
-            for header in rows[start : start + 1]:
-                place = [cell.lower() for cell in header].index(column)
-                naming = [i for i, cell in enumerate(header) if NAMES_IMAGE.search(cell)]
-                for row in (row for row in rows[start + 1 :] if len(row) > place and row[place]):
-                    cells = (stem(row[i]) for i in naming if i < len(row))
-                    found |= {
-                        key: row[place]
-                        for x in cells
-                        for key in (x.rpartition("/")[2], "/".join(x.split("/")[-2:]))
-                    }
+            for path, subject in images_in_table(file, column):
+                end = stem(path).split("/")[-2:]
+                found[end[-1]] = found["/".join(end)] = subject
     return found
 
 

@@ -14,6 +14,13 @@ from torch import Tensor
 import episodes
 
 
+def expand(path: Path) -> list[Path]:
+    """Windows' shells pass *.png on as it is. The leading folders that exist are no part of the pattern."""
+    base = next((folder for folder in path.parents if folder.is_dir()), path)
+    pattern = os.path.join(glob.escape(str(base)), path.relative_to(base))
+    return sorted(map(Path, glob.glob(pattern, recursive=True)))
+
+
 def find_images(paths: Iterable[str | Path]) -> list[Path]:
     """Files as they are given, and each folder's images at any depth."""
     found = []
@@ -21,10 +28,7 @@ def find_images(paths: Iterable[str | Path]) -> list[Path]:
         if given == "":
             raise ValueError("an image's path cannot be empty")
         path = Path(os.path.expanduser(given))
-        # Windows' shells pass *.png on as it is. A name with brackets is first taken as a name.
-        base = next((folder for folder in path.parents if folder.is_dir()), path)
-        pattern = os.path.join(glob.escape(str(base)), path.relative_to(base))
-        matches = [] if path.exists() else sorted(map(Path, glob.glob(pattern, recursive=True)))
+        matches = [] if path.exists() else expand(path)  # a name with brackets is first taken as a name
         for match in matches or [path]:
             inside = [match / x for x in episodes.list_images(match)] if match.is_dir() else [match]
             if not inside and match == path:
