@@ -24,7 +24,8 @@ def test_time_left_ignores_episodes_of_an_earlier_process(monkeypatch, capsys):
 
 
 def test_the_trial_of_a_baseline_is_the_baseline():
-    assert "--method lora --preset fast" in progress.trial_command(train.Config(method="lora"))
+    command = progress.trial_command(train.Config(method="lora"))
+    assert command == "python train.py --method lora --preset fast --episodes 1"
 
 
 @pytest.mark.parametrize(
