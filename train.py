@@ -2,7 +2,7 @@
 
     python train.py --data eurosat --shots 5                    # the paper's protocol
     python train.py --data eurosat --shots 5 --method lora      # its baseline, on the same episodes
-    python train.py --shots 1 --preset fast --episodes 1        # our short recipe: minutes on a CPU
+    python train.py --shots 1 --preset fast --episodes 1        # our short recipe, for a CPU
     torchrun --nproc-per-node 8 train.py --data eurosat         # the episodes shared over 8 GPUs
     python train.py --data my_images --save my_adapter          # no episodes: a classifier for predict.py
 
