@@ -76,8 +76,17 @@ def arms_table(arms: Arms) -> str:
     return table([*header, "Its gain, held out"], rows)
 
 
+def vtt_gains(arms: Arms) -> list[results.Record]:
+    """VtT's records, each with its gain over LoRA in the accuracy's place."""
+    pairs = zip(arms["vtt"], arms["lora"], strict=True)
+    return [vtt | {"accuracy": vtt["accuracy"] - lora["accuracy"]} for vtt, lora in pairs]
+
+
 def recipes_table(fast: Arms, paper: Arms) -> str:
+    """Its last cell says whether the fast recipe flatters VtT."""
     rows = [[ARMS[arm], mean(fast[arm]), minus(fast[arm], paper[arm])] for arm in ("lora", "vtt")]
+    gain = minus(fast["vtt"], fast["lora"])
+    rows.append(["VtT minus LoRA", gain, minus(vtt_gains(fast), vtt_gains(paper))])
     return table([f"The first {len(fast['vtt'])} episodes", "Fast recipe", "Minus the paper's recipe"], rows)
 
 

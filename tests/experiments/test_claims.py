@@ -41,6 +41,7 @@ def test_the_tables_by_hand_use_only_the_episodes_that_all_arms_have(capsys):
         "| Constant token | 53.00 ± 4.97 | +1.00 ± 0.00 | -3.00 ± 4.97 | 2, 2 | +3.00 ± 0.00 |",
         "| LoRA | 42.00 ± 4.97 | -5.00 ± 0.00 |",
         "| VtT | 62.00 ± 4.97 | +2.00 ± 0.00 |",
+        "| VtT minus LoRA | +20.00 ± 0.00 | +7.00 ± 0.00 |",
     }
     assert json.loads(Path("records/fast/figure1.json").read_text())["vtt"]["without_layer"] == [55, 59]
 
