@@ -86,6 +86,13 @@ def test_the_docs_claims_are_what_the_records_give(tmp_path, capsys):
     assert headlines and all(figure in page for figure in headlines)
 
 
+@pytest.mark.parametrize("preset", ["paper", "fast"])
+def test_the_docs_time_to_accuracy_is_what_the_records_give(preset):
+    run = compare.Run(ROOT / "docs" / (link := f"records/recipe-times/{preset}"))
+    figures = "{accuracy:.1f} | {seconds:,.0f}".format(**run.records[0])
+    assert f"| [`{preset}`]({link}) | {figures} |" in (ROOT / "docs/results.md").read_text("utf-8")
+
+
 def test_the_docs_episode_in_both_precisions_is_what_the_records_give():
     page = (ROOT / "docs/performance.md").read_text("utf-8")
     runs = {
