@@ -40,9 +40,14 @@ def mean(records: list[results.Record]) -> str:
     return estimate([record["accuracy"] for record in records])
 
 
-def minus(ours: list[results.Record], theirs: list[results.Record]) -> str:
+def paired(ours: list[results.Record], theirs: list[results.Record]) -> list[results.Record]:
+    """Our records of the episodes that both have, each with the difference in the accuracy's place."""
     other = {record["episode"]: record["accuracy"] for record in theirs}
-    return estimate([x["accuracy"] - other[x["episode"]] for x in ours if x["episode"] in other], "+")
+    return [x | {"accuracy": x["accuracy"] - other[x["episode"]]} for x in ours if x["episode"] in other]
+
+
+def minus(ours: list[results.Record], theirs: list[results.Record]) -> str:
+    return estimate([record["accuracy"] for record in paired(ours, theirs)], "+")
 
 
 def held_out_gain(records: list[results.Record]) -> tuple[list[int], list[float]]:
@@ -76,17 +81,11 @@ def arms_table(arms: Arms) -> str:
     return table([*header, "Its gain, held out"], rows)
 
 
-def vtt_gains(arms: Arms) -> list[results.Record]:
-    """VtT's records, each with its gain over LoRA in the accuracy's place."""
-    pairs = zip(arms["vtt"], arms["lora"], strict=True)
-    return [vtt | {"accuracy": vtt["accuracy"] - lora["accuracy"]} for vtt, lora in pairs]
-
-
 def recipes_table(fast: Arms, paper: Arms) -> str:
     """Its last cell says whether the fast recipe flatters VtT."""
     rows = [[ARMS[arm], mean(fast[arm]), minus(fast[arm], paper[arm])] for arm in ("lora", "vtt")]
-    gain = minus(fast["vtt"], fast["lora"])
-    rows.append(["VtT minus LoRA", gain, minus(vtt_gains(fast), vtt_gains(paper))])
+    gains = [paired(arms["vtt"], arms["lora"]) for arms in (fast, paper)]
+    rows.append(["VtT minus LoRA", minus(fast["vtt"], fast["lora"]), minus(*gains)])
     return table([f"The first {len(fast['vtt'])} episodes", "Fast recipe", "Minus the paper's recipe"], rows)
 
 
