@@ -71,14 +71,21 @@ def gains_table(found: dict[str, Arms]) -> str:
     return table(["Model and data", "Episodes", "LoRA", "VtT", "VtT minus LoRA"], rows)
 
 
-def arms_table(arms: Arms) -> str:
-    rows = []
-    for arm, records in arms.items():
-        blocks, gains = held_out_gain(records)
-        differences = [minus(records, arms[other]) if arm != other else "" for other in ("lora", "vtt")]
-        rows.append([ARMS[arm], mean(records), *differences, "{}, {}".format(*blocks), estimate(gains, "+")])
-    header = [f"{len(arms['vtt'])} episodes", "Accuracy", "Minus LoRA", "Minus VtT", "Best block to skip"]
-    return table([*header, "Its gain, held out"], rows)
+def constant_table(arms: Arms) -> str:
+    records = arms["constant"]
+    row = [ARMS["constant"], mean(records), minus(records, arms["lora"]), minus(records, arms["vtt"])]
+    return table([f"{len(records)} episodes", "Accuracy", "Minus LoRA", "Minus VtT"], [row])
+
+
+def skipping_table(found: dict[str, Arms]) -> str:
+    def cell(records: list[results.Record]) -> str:
+        if len({record["episode"] % 2 for record in records}) < 2:  # no other half to score on
+            return ""
+        (even, odd), gains = held_out_gain(records)
+        return f"{estimate(gains, '+')} ({even}, {odd})"
+
+    rows = [[ROWS[name][0], *(cell(arms.get(x, [])) for x in ARMS)] for name, arms in found.items() if arms]
+    return table(["Gain from the best skip (blocks)", *ARMS.values()], rows)
 
 
 def recipes_table(fast: Arms, paper: Arms) -> str:
@@ -107,7 +114,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         found = {name: read(root / "fast" / name) for name in ROWS}
         if len((first := found["eurosat-b32"]).get("vtt", [])) < 2:
             raise FileNotFoundError(f"{root / 'fast/eurosat-b32'} holds fewer than two episodes")
-        cli.answer(f"{gains_table(found)}\n\n{arms_table(first)}\n")
+        cli.answer(gains_table(found) + "\n")
+        if "constant" in first:
+            cli.answer(constant_table(first) + "\n")
+        cli.answer(skipping_table(found) + "\n")
         if development := read(root / "fast/development-b32"):
             cli.answer(recipes_table(development, read(root / "pairs-clip-b32")) + "\n")
         figures.save(figure, draw(figure, first), args.plot or root / "fast/figure1.png")

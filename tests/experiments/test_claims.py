@@ -30,6 +30,10 @@ def test_the_tables_by_hand_use_only_the_episodes_that_all_arms_have(capsys):
     write_arm("fast/eurosat-b32/lora", [50, 52, 54, 0])
     write_arm("fast/eurosat-b32/vtt", [52, 56, 60])
     write_arm("fast/eurosat-b32/constant", [51, 53, 55])
+    write_arm("fast/cropdisease-b32/lora", [70, 72])
+    write_arm("fast/cropdisease-b32/vtt", [71, 73])
+    write_arm("fast/isic-b32/lora", [30])
+    write_arm("fast/isic-b32/vtt", [31])
     write_arm("fast/development-b32/lora", [40, 42, 44])
     write_arm("fast/development-b32/vtt", [60, 62, 64])
     write_arm("pairs-clip-b32/lora", [45, 47, 49, 0])
@@ -38,7 +42,10 @@ def test_the_tables_by_hand_use_only_the_episodes_that_all_arms_have(capsys):
     assert set(capsys.readouterr().out.splitlines()) >= {
         "| ViT-B/32, EuroSAT | 3 of 40 | 52.00 ± 4.97 | 56.00 ± 9.94 | +4.00 ± 4.97 |",
         "| ViT-B/16, EuroSAT | 0 of 16 |  |  |  |",
-        "| Constant token | 53.00 ± 4.97 | +1.00 ± 0.00 | -3.00 ± 4.97 | 2, 2 | +3.00 ± 0.00 |",
+        "| Constant token | 53.00 ± 4.97 | +1.00 ± 0.00 | -3.00 ± 4.97 |",
+        "| ViT-B/32, EuroSAT | +3.00 ± 0.00 (2, 2) | +3.00 ± 0.00 (2, 2) | +3.00 ± 0.00 (2, 2) |",
+        "| ViT-B/32, the CropDisease sample | +3.00 ± 0.00 (2, 2) | +3.00 ± 0.00 (2, 2) |  |",
+        "| ViT-B/32, the ISIC sample |  |  |  |",  # one episode has no other half
         "| LoRA | 42.00 ± 4.97 | -5.00 ± 0.00 |",
         "| VtT | 62.00 ± 4.97 | +2.00 ± 0.00 |",
         "| VtT minus LoRA | +20.00 ± 0.00 | +7.00 ± 0.00 |",
