@@ -10,12 +10,12 @@ from helpers import write_run
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
-def write_arm(folder, accuracies, **flags):
-    """Skipping block 1 costs a point, and skipping block 2 gains three."""
+def write_arm(folder, accuracies, gain=3, **flags):
+    """Skipping block 1 costs a point, and skipping block 2 adds `gain`."""
     file = write_run(Path("records", folder), accuracies, **flags) / "episodes.jsonl"
     records = [json.loads(line) for line in file.read_text().splitlines()]
     for record in records:
-        record["without_layer"] = record["with_emphasis"] = [record["accuracy"] - 1, record["accuracy"] + 3]
+        record["without_layer"] = record["with_emphasis"] = [record["accuracy"] + x for x in (-1, gain)]
     file.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
@@ -27,11 +27,11 @@ def test_the_best_block_is_scored_on_the_other_half_of_the_episodes():
 
 def test_the_tables_by_hand_use_only_the_episodes_that_all_arms_have(capsys):
     # Three values 2 apart have a deviation of 2, and with Student's t, 4.303 * 2 / sqrt(3) = 4.97.
-    write_arm("fast/eurosat-b32/lora", [50, 52, 54, 0])
+    write_arm("fast/eurosat-b32/lora", [50, 52, 54, 0], gain=1)
     write_arm("fast/eurosat-b32/vtt", [52, 56, 60])
-    write_arm("fast/eurosat-b32/constant", [51, 53, 55])
+    write_arm("fast/eurosat-b32/constant", [51, 53, 55], gain=-2)
     write_arm("fast/cropdisease-b32/lora", [70, 72])
-    write_arm("fast/cropdisease-b32/vtt", [71, 73])
+    write_arm("fast/cropdisease-b32/vtt", [71, 73], gain=4)
     write_arm("fast/isic-b32/lora", [30])
     write_arm("fast/isic-b32/vtt", [31])
     write_arm("fast/development-b32/lora", [40, 42, 44])
@@ -43,8 +43,8 @@ def test_the_tables_by_hand_use_only_the_episodes_that_all_arms_have(capsys):
         "| ViT-B/32, EuroSAT | 3 of 40 | 52.00 ± 4.97 | 56.00 ± 9.94 | +4.00 ± 4.97 |",
         "| ViT-B/16, EuroSAT | 0 of 16 |  |  |  |",
         "| Constant token | 53.00 ± 4.97 | +1.00 ± 0.00 | -3.00 ± 4.97 |",
-        "| ViT-B/32, EuroSAT | +3.00 ± 0.00 (2, 2) | +3.00 ± 0.00 (2, 2) | +3.00 ± 0.00 (2, 2) |",
-        "| ViT-B/32, the CropDisease sample | +3.00 ± 0.00 (2, 2) | +3.00 ± 0.00 (2, 2) |  |",
+        "| ViT-B/32, EuroSAT | +1.00 ± 0.00 (2, 2) | +3.00 ± 0.00 (2, 2) | -1.00 ± 0.00 (1, 1) |",
+        "| ViT-B/32, the CropDisease sample | +3.00 ± 0.00 (2, 2) | +4.00 ± 0.00 (2, 2) |  |",
         "| ViT-B/32, the ISIC sample |  |  |  |",  # one episode has no other half
         "| LoRA | 42.00 ± 4.97 | -5.00 ± 0.00 |",
         "| VtT | 62.00 ± 4.97 | +2.00 ± 0.00 |",
