@@ -25,6 +25,14 @@ def test_the_best_block_is_scored_on_the_other_half_of_the_episodes():
     assert claims.held_out_gain(records) == ([1, 2], [-10, -6, 0, 1])
 
 
+def test_a_tie_goes_to_the_earlier_block_whatever_the_rounding():
+    # Both blocks get 25 of 150 queries right, but the second's mean is larger in its last bit.
+    rights = [(6, 5), (19, 20)]
+    rows = [[100 * right / 75 for right in pair] for pair in rights for _ in range(2)]
+    records = [{"episode": i, "accuracy": 0, "without_layer": row} for i, row in enumerate(rows)]
+    assert claims.held_out_gain(records)[0] == [1, 1]
+
+
 def test_the_tables_by_hand_use_only_the_episodes_that_all_arms_have(capsys):
     # Three values 2 apart have a deviation of 2, and with Student's t, 4.303 * 2 / sqrt(3) = 4.97.
     write_arm("fast/eurosat-b32/lora", [50, 52, 54, 0], gain=1)
