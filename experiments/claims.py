@@ -55,8 +55,8 @@ def held_out_gain(records: list[results.Record]) -> tuple[list[int], list[float]
     blocks, gains = [], []
     for parity in (0, 1):
         choosing = [x["without_layer"] for x in records if x["episode"] % 2 == parity]
-        means = [round(fmean(x), 9) for x in zip(*choosing, strict=True)]  # so that ties are exact
-        blocks.append(best := means.index(max(means)) + 1)
+        means = list(map(fmean, zip(*choosing, strict=True)))
+        blocks.append(best := lost_layers.best_block(means))
         gains += [x["without_layer"][best - 1] - x["accuracy"] for x in records if x["episode"] % 2 != parity]
     return blocks, gains
 

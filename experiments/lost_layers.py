@@ -73,6 +73,12 @@ def image_interval(records: list[results.Record], index: int) -> float:
     return 100 * student(max(1, freedom)) * math.sqrt(variance) / queries
 
 
+def best_block(means: list[float]) -> int:
+    """Counted from 1. A tie goes to the earlier block."""
+    rounded = [round(x, 9) for x in means]  # equal counts of right queries can differ in the last bit
+    return rounded.index(max(rounded)) + 1
+
+
 def summarise(records: list[results.Record]) -> dict[str, Any]:
     full = [record["accuracy"] for record in records]
     numbers: dict[str, Any] = {
@@ -90,8 +96,7 @@ def summarise(records: list[results.Record]) -> dict[str, Any]:
             math.hypot(paired, image_interval(records, index))
             for index, paired in enumerate(numbers["without_layer_paired_ci95"])
         ]
-    best = numbers["without_layer"].index(max(numbers["without_layer"])) + 1
-    return numbers | {"best_layer_picked_after_the_fact": best}
+    return numbers | {"best_layer_picked_after_the_fact": best_block(numbers["without_layer"])}
 
 
 def report(run: compare.Run, records: list[results.Record], numbers: dict[str, Any]) -> str:
@@ -101,10 +106,10 @@ def report(run: compare.Run, records: list[results.Record], numbers: dict[str, A
     by_block, best = [], [["Full", "", estimate(full), ""]]
     for name, key in changes.items():
         by_block.append([name, *(f"{x:.1f}" for x in numbers[key])])
-        block = numbers[key].index(max(numbers[key]))
-        values = [record[key][block] for record in records]
+        block = best_block(numbers[key])
+        values = [record[key][block - 1] for record in records]
         gains = [x - y for x, y in zip(values, full, strict=True)]
-        best.append([name, str(block + 1), estimate(values), estimate(gains, "+")])
+        best.append([name, str(block), estimate(values), estimate(gains, "+")])
     theirs = [*paper.full_and_masked(run.settings, run.summary), "", "", ""]
     rows = [[*row, figure] for row, figure in zip(best, theirs, strict=False)]
 
